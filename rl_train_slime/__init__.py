@@ -1,0 +1,1 @@
+"""Train code models with reinforcement learning, on slime or on one machine."""
