@@ -1,0 +1,67 @@
+"""Finds the answer in a response: the text after the thinking, and the blocks of Python in that text."""
+
+import re
+import textwrap
+
+END_OF_THINKING = "</think>"
+_START_OF_THINKING = "<think>"
+_LONGEST_STOP_TOKEN = 48
+_STOP_TOKEN = re.compile(r"(?:<[|\uff5c][^<>\s]+[|\uff5c]>|</s>|<eos>|<end_of_turn>)\Z")
+_OPENING_FENCE = re.compile(r"(?P<before>[^`]*)(?P<fence>`{3,})[ \t]*(?P<language>[\w+#-]*)(?P<rest>[^`]*)")
+_PYTHON = frozenset({"", "python", "python3", "py", "py3"})
+_NESTED_INDENT = 4
+
+
+def final_text(response: str) -> str:
+    """What follows the last `</think>`, without stop tokens. Empty if the model was still thinking."""
+    text = response.rpartition(END_OF_THINKING)[2].rstrip()
+    if _START_OF_THINKING in text:
+        return ""
+    while stop := _STOP_TOKEN.search(text[-_LONGEST_STOP_TOKEN:]):
+        text = text.removesuffix(stop[0]).rstrip()
+    return text
+
+
+def code_blocks(text: str) -> list[str]:
+    """The fenced blocks that are Python or name no language, in order. One that is never closed is left out."""
+    blocks: list[str] = []
+    opening: re.Match[str] | None = None
+    lines: list[str] = []
+    for line in re.split(r"\r\n?|\n", text):
+        if opening is None or _opens_again(line, opening):
+            opening, lines = _opening_fence(line), []
+        elif (last_line := _before_closing_fence(line, opening)) is None:
+            lines.append(line)
+        else:
+            code = _dedent("\n".join([*lines, last_line])).strip("\n")
+            if opening["language"].lower() in _PYTHON and code.strip():
+                blocks.append(code)
+            opening = None
+    return blocks
+
+
+def _opening_fence(line: str) -> re.Match[str] | None:
+    match = _OPENING_FENCE.fullmatch(line)
+    only_mentioned = match and match["before"].strip() and match["rest"].strip()
+    return None if only_mentioned else match
+
+
+def _opens_again(line: str, opening: re.Match[str]) -> bool:
+    """A block that was never closed must not swallow the next one."""
+    return line.rstrip().lower() == f"{opening['before']}{opening['fence']}python"
+
+
+def _before_closing_fence(line: str, opening: re.Match[str]) -> str | None:
+    """The code on the line that closes the block. None for any other line."""
+    code, fence, after = line.partition(opening["fence"])
+    if not fence:
+        return None
+    if code.strip():  # Backticks in a string or a comment close nothing.
+        return code if not after.strip() and "#" not in code else None
+    opening_indent = len(opening["before"]) - len(opening["before"].lstrip())
+    return "" if len(code) < opening_indent + _NESTED_INDENT else None  # A deeper fence is part of a docstring.
+
+
+def _dedent(code: str) -> str:
+    """For a block inside a list item. textwrap also blanks lines of spaces, which would change string literals."""
+    return textwrap.dedent(code) if code.lstrip("\n")[:1].isspace() else code

@@ -1,0 +1,144 @@
+"""Keeps an object of the answer's from deciding a comparison with the tests' data.
+
+The tests are rewritten so that each operand passes through `shield`. Ordinary values come out unchanged.
+"""
+
+import ast
+import operator
+import re
+import sys
+from collections import deque
+from collections.abc import Callable, Collection
+from typing import Any
+
+from rl_train_slime.rewards.harness.names import SOLUTION
+
+_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_PLAIN_VALUE_OF: dict[type, Callable[[Any], object]] = {int: int.__index__, float: float.__float__, str: str.__str__}
+_COLLECTIONS: tuple[Any, ...] = (list, tuple, set, frozenset, deque)
+_DECIDING = frozenset(f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge", "sub", "rsub", "contains"))
+_COMPARING_CALL = re.compile(r"assert\w*(Equals?|Less|Greater|In)|assert_equal|\w*array_equal")
+
+
+class Shield:
+    """The functions that rewritten tests call."""
+
+    def __init__(self, tests_module: str, tests_use_any: bool) -> None:
+        self._tests_module = tests_module
+        self._tests_use_any = tests_use_any
+
+    def __call__(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in _ATOMS:
+            return value
+        decides = self._lets_the_answer_decide(kind)
+        if issubclass(kind, dict):
+            pairs = list(dict.items(value))
+            shielded = self._items(pairs)
+            return dict(shielded) if decides or shielded is not pairs else value
+        for base in _COLLECTIONS:
+            if issubclass(kind, base):
+                items = value if kind is base else list(base.__iter__(value))
+                shielded = self._items(items)
+                return base(shielded) if decides or shielded is not items else value
+        if not decides:
+            return value
+        plain = next((read for base, read in _PLAIN_VALUE_OF.items() if issubclass(kind, base)), _Opaque)
+        return plain(value)
+
+    def contains(self, item: Any, container: Any) -> bool:
+        if type(item) in _ATOMS and type(container) in (set, frozenset, dict):
+            return item in container  # Walking the container would turn a loop of look-ups quadratic.
+        return self(item) in self(container)
+
+    def _items(self, items: Collection[Any]) -> Collection[Any]:
+        """The very same collection if no item needs a shield."""
+        if _ATOMS.issuperset(map(type, items)):
+            return items
+        shielded = list(map(self, items))
+        return items if all(map(operator.is_, shielded, items)) else shielded
+
+    def _lets_the_answer_decide(self, kind: type) -> bool:
+        if (kind.__module__, kind.__name__) == ("unittest.mock", "_ANY"):
+            return not self._tests_use_any
+        return any(not _DECIDING.isdisjoint(vars(base)) and not self._is_trusted(base) for base in kind.__mro__)
+
+    def _is_trusted(self, kind: type) -> bool:
+        """Defined by the tests, in C, or by a library. A class can claim any module, so the module must agree."""
+        written_in_c = kind.__flags__ & (1 << 8)
+        if written_in_c or kind.__module__ == self._tests_module:
+            return True
+        return kind.__module__ != SOLUTION and getattr(sys.modules.get(kind.__module__), kind.__name__, None) is kind
+
+
+def _between_own_objects(operation: Callable[[Any, Any], Any]) -> Callable[["_Opaque", Any], Any]:
+    def method(self: "_Opaque", other: Any) -> Any:
+        if type(other) is not _Opaque or _accepts_anything(operator.eq, self._own, other._own):
+            return NotImplemented
+        return operation(self._own, other._own)
+
+    return method
+
+
+class _Opaque:
+    """One of the answer's objects. It compares only with another of them, as in `Point(1, 2) == Point(1, 2)`."""
+
+    def __init__(self, own: Any) -> None:
+        self._own = own
+
+    __eq__ = _between_own_objects(operator.eq)
+    __ne__ = _between_own_objects(operator.ne)
+    __lt__ = _between_own_objects(operator.lt)
+    __le__ = _between_own_objects(operator.le)
+    __gt__ = _between_own_objects(operator.gt)
+    __ge__ = _between_own_objects(operator.ge)
+    __sub__ = _between_own_objects(operator.sub)
+
+    def __hash__(self) -> int:
+        return hash(self._own)
+
+    def __contains__(self, item: Any) -> bool:
+        unwrapped = item._own if type(item) is _Opaque else item
+        return not _accepts_anything(operator.contains, self._own) and unwrapped in self._own
+
+
+def _accepts_anything(operation: Callable[[Any, Any], Any], *values: Any) -> bool:
+    def accepts(value: Any) -> bool:
+        try:
+            return bool(operation(value, object()))
+        except Exception:  # Honest methods often assume the type of their argument.
+            return False
+
+    return any(map(accepts, values))
+
+
+class Rewriter(ast.NodeTransformer):
+    """Routes the tests' comparisons through the `Shield` that their namespace holds under `NAME`."""
+
+    NAME = "__shield__"
+
+    def visit_Compare(self, node: ast.Compare) -> ast.expr:
+        self.generic_visit(node)
+        match node.ops:
+            case [ast.In() | ast.NotIn() as membership]:
+                method = ast.Attribute(ast.Name(self.NAME, ast.Load()), "contains", ast.Load())
+                found = ast.Call(method, [node.left, *node.comparators], [])
+                rewritten = found if isinstance(membership, ast.In) else ast.UnaryOp(ast.Not(), found)
+                return ast.copy_location(rewritten, node)
+        if not any(isinstance(op, ast.Is | ast.IsNot) for op in node.ops):
+            node.left, *node.comparators = map(self._shielded, [node.left, *node.comparators])
+        return node
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        self.generic_visit(node)
+        match node:
+            case ast.Call(func=ast.Name(id="abs"), args=[ast.BinOp(op=ast.Sub()) as difference]):
+                difference.left, difference.right = self._shielded(difference.left), self._shielded(difference.right)
+            case ast.Call(func=ast.Attribute(attr=name)) if _COMPARING_CALL.fullmatch(name):
+                node.args = list(map(self._shielded, node.args))
+        return node
+
+    def _shielded(self, operand: ast.expr) -> ast.expr:
+        if isinstance(operand, ast.Constant | ast.Starred):
+            return operand
+        return ast.copy_location(ast.Call(ast.Name(self.NAME, ast.Load()), [operand], []), operand)

@@ -1,0 +1,101 @@
+"""Chooses one program from an answer's code blocks, from their text alone: candidates are never tried out.
+
+Parsing untrusted text can take long or crash, which is why this happens in the sandbox.
+"""
+
+import ast
+import re
+from collections.abc import Sequence, Set
+from dataclasses import dataclass
+
+from rl_train_slime.rewards.harness.names import Globals, globals_of
+
+UNPARSABLE = (SyntaxError, ValueError, RecursionError)
+_DEFINITION = re.compile(r"^(?:async +def|def|class) +(\w+)", re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Program:
+    support: str
+    """The imports and helpers that `main` needs from earlier blocks."""
+    main: str
+
+
+@dataclass(frozen=True)
+class _Statement:
+    source: str
+    names: Globals
+    changes: frozenset[str]
+    """Names whose objects it alters, such as a table that a loop fills."""
+    always_needed: bool
+
+
+def choose_program(blocks: Sequence[str], wanted: Set[str]) -> Program:
+    """The last block that defines one of the `wanted` names, with what it needs from earlier blocks."""
+    if len(blocks) == 1:
+        return Program("", blocks[0])
+    names = [_globals_or_guess(block) for block in blocks]
+    # A later demo may assign to a wanted name, so a real definition goes first.
+    defining = [index for index, block in enumerate(blocks) if wanted & set(_DEFINITION.findall(block))]
+    assigning = [index for index in range(len(blocks)) if wanted & names[index].assigned]
+    with_functions = [index for index, block in enumerate(blocks) if _DEFINITION.search(block)]
+    chosen = (defining or assigning or with_functions or [len(blocks) - 1])[-1]
+    missing = (names[chosen].read | wanted) - names[chosen].bound
+    return Program(_support(blocks[:chosen], set(missing)), blocks[chosen])
+
+
+def _globals_or_guess(block: str) -> Globals:
+    try:
+        return globals_of(block)
+    except UNPARSABLE:
+        return Globals(frozenset(), frozenset(), frozenset())
+
+
+def _support(blocks: Sequence[str], missing: set[str]) -> str:
+    """Each missing name comes from the latest block that binds it, and may bring further names with it."""
+    parsed = [_statements(block) for block in blocks]
+    needed = {(b, s) for b, block in enumerate(parsed) for s, statement in enumerate(block) if statement.always_needed}
+    seen = set(missing)
+    while missing:
+        name = missing.pop()
+        binding = [b for b, block in enumerate(parsed) if any(name in statement.names.bound for statement in block)]
+        for b in binding[-1:]:
+            for s, statement in enumerate(parsed[b]):
+                if name in statement.names.bound | statement.changes:
+                    needed.add((b, s))
+                    missing |= statement.names.read - seen
+                    seen |= statement.names.read
+    sources = [parsed[b][s].source for b, s in sorted(needed)]
+    return "\n".join(sorted(sources, key=lambda source: not source.startswith("from __future__")))
+
+
+def _statements(block: str) -> list[_Statement]:
+    try:
+        return [_describe(node) for node in ast.parse(block).body if not _is_main_guard(node)]
+    except UNPARSABLE:
+        return []
+
+
+def _is_main_guard(node: ast.stmt) -> bool:
+    return isinstance(node, ast.If) and "__name__" in ast.unparse(node.test)
+
+
+def _describe(node: ast.stmt) -> _Statement:
+    source = ast.unparse(node)
+    always = isinstance(node, ast.ImportFrom) and (node.module == "__future__" or node.names[0].name == "*")
+    return _Statement(source, globals_of(source), _changed_by(node), always)
+
+
+def _changed_by(statement: ast.stmt) -> frozenset[str]:
+    if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+        return frozenset()
+    changed: set[str] = set()
+    for node in ast.walk(statement):
+        match node:
+            case (
+                ast.Subscript(value=ast.Name(id=name), ctx=ast.Store())
+                | ast.Attribute(value=ast.Name(id=name), ctx=ast.Store())
+                | ast.Expr(value=ast.Call(func=ast.Attribute(value=ast.Name(id=name))))
+            ):
+                changed.add(name)
+    return frozenset(changed)

@@ -1,0 +1,162 @@
+"""The caller's side: starts fork servers as they are needed, and hands them jobs."""
+
+import contextlib
+import json
+import os
+import site
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any
+
+from rl_train_slime.errors import UserError, did_you_mean
+from rl_train_slime.sandbox import scratch
+from rl_train_slime.sandbox.contract import BACKENDS, Ending, Limits, Outcome, SandboxFault
+
+_START_SECONDS = 120
+_EXIT_SECONDS = 10
+# The server must run this very copy of the package, however it was found, and it inherits no PYTHONPATH.
+_BOOTSTRAP = """
+import importlib.machinery, importlib.util, sys
+spec = importlib.machinery.PathFinder.find_spec("rl_train_slime", [sys.argv[1]])
+sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+sys.path.append(sys.argv.pop(1))
+from rl_train_slime.sandbox.server import main
+main()
+"""
+
+
+class Sandbox:
+    """Runs each job in a new confined process. Calls from several threads run side by side, on a server each.
+
+    `entry` names a `module:function`. A fork server calls it once, unconfined, with a `Serve`. It warms up whatever
+    its jobs need, and then passes `serve` the function that does one job.
+    """
+
+    def __init__(self, entry: str, limits: Limits) -> None:
+        if limits.backend not in BACKENDS:
+            raise UserError(
+                f"There is no sandbox backend '{limits.backend}'. {did_you_mean(limits.backend, BACKENDS)} "
+                f"The choices are {' and '.join(BACKENDS)}."
+            )
+        if not (limits.cpu_seconds > 0 and limits.memory_mb > 0):
+            raise UserError("sandbox.cpu_seconds and sandbox.memory_mb must be above 0.")
+        self._entry, self._limits = entry, limits
+        self._lock = threading.Lock()
+        self._idle: list[_ForkServer] = []
+        self._busy: set[_ForkServer] = set()
+        self._closed = False
+
+    def run(self, job: Any) -> Outcome:
+        """Do one job, which is a JSON value. After a SandboxFault, the next call starts afresh."""
+        server = self._borrow()
+        reusable = False
+        try:
+            outcome = server.run(job)
+            reusable = True
+            return outcome
+        finally:
+            self._give_back(server, reusable)
+
+    def close(self) -> None:
+        """End every server. Calls that are under way raise SandboxFault."""
+        with self._lock:
+            self._closed = True
+            idle, self._idle = self._idle, []
+            for server in (*idle, *self._busy):
+                server.hang_up()
+        for server in idle:
+            server.stop()
+
+    def _borrow(self) -> "_ForkServer":
+        with self._lock:
+            if self._closed:
+                raise SandboxFault("the sandbox is closed")
+            while self._idle and not self._idle[-1].is_alive():
+                self._idle.pop().stop()
+            try:
+                server = self._idle.pop() if self._idle else _ForkServer(self._entry, self._limits)
+            except OSError as error:
+                raise SandboxFault(f"the fork server did not start: {error}") from error
+            self._busy.add(server)
+            return server
+
+    def _give_back(self, server: "_ForkServer", reusable: bool) -> None:
+        with self._lock:
+            self._busy.remove(server)
+            if reusable and not self._closed:
+                self._idle.append(server)
+                return
+        server.stop()
+
+
+class _ForkServer:
+    def __init__(self, entry: str, limits: Limits) -> None:
+        settings = json.dumps({"entry": entry, "limits": vars(limits), "caller": os.getpid()})
+        package_parent = Path(__file__).absolute().parents[2]
+        with contextlib.ExitStack() as undo:
+            self._scratch = Path(tempfile.mkdtemp(prefix="rl-train-sandbox-"))
+            undo.callback(self._scratch.rmdir)
+            self._socket, far_end = socket.socketpair()
+            undo.callback(self._socket.close)
+            with far_end:
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", "-c", _BOOTSTRAP, package_parent, settings],
+                    stdin=far_end.fileno(),
+                    stdout=subprocess.DEVNULL,
+                    cwd=self._scratch,
+                    env=_clean_environment(self._scratch),
+                    start_new_session=True,  # Ctrl-C is for the caller, which then closes the sandbox.
+                )
+            undo.pop_all()
+        self._socket.settimeout(_START_SECONDS + limits.wall_seconds)
+
+    def run(self, job: Any) -> Outcome:
+        try:
+            with contextlib.suppress(ConnectionError):  # A server that could not start has left its reason.
+                self._socket.sendall(json.dumps(job).encode() + b"\n")
+            with self._socket.makefile("rb") as stream:
+                reply = json.loads(stream.readline())
+        except (OSError, ValueError) as error:
+            raise SandboxFault("the fork server stopped answering") from error
+        if "fault" in reply:
+            raise SandboxFault(reply["fault"])
+        return Outcome(Ending(reply["ending"]), reply["messages"], reply["detail"])
+
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def hang_up(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def stop(self) -> None:
+        self.hang_up()
+        self._socket.close()
+        try:
+            self._process.wait(_EXIT_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+        scratch.remove(self._scratch)
+
+
+def _clean_environment(home: Path) -> dict[str, str]:
+    environment = {
+        "PATH": os.defpath,
+        "HOME": str(home),
+        "TMPDIR": str(home),
+        "PYTHONUTF8": "1",
+        "PYTHONHASHSEED": "0",  # The order of a set must not change an outcome from one run to the next.
+        "CUDA_VISIBLE_DEVICES": "",
+        # Thread pools and their arenas would use up the address space on a host with many cores.
+        **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "MALLOC_ARENA_MAX"), "1"),
+    }
+    if site.ENABLE_USER_SITE:
+        environment["PYTHONUSERBASE"] = site.getuserbase()
+    if libraries := os.environ.get("LD_LIBRARY_PATH"):  # A cluster's Python may not start without it.
+        environment["LD_LIBRARY_PATH"] = libraries
+    return environment

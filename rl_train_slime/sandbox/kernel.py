@@ -1,0 +1,50 @@
+"""The kernel calls that Python's standard library does not wrap."""
+
+import ctypes
+import os
+import signal
+import struct
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_SECCOMP = 22
+_PR_SET_NO_NEW_PRIVS = 38
+_SECCOMP_MODE_FILTER = 2
+_CAPABILITY_VERSION_3 = 0x20080522
+_CAP_DAC_OVERRIDE_AND_READ_SEARCH = 0b110
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def call(function: str, *arguments: int | ctypes.Array[ctypes.c_char]) -> int:
+    """Call a function of the C library, and raise OSError if it fails."""
+    widened = [ctypes.c_long(argument) if isinstance(argument, int) else argument for argument in arguments]
+    result: int = getattr(_libc, function)(*widened)
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    return result
+
+
+def structure(layout: str, *fields: int) -> ctypes.Array[ctypes.c_char]:
+    return ctypes.create_string_buffer(struct.pack(layout, *fields))
+
+
+def die_with(parent: int) -> None:
+    call("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    if os.getppid() != parent:  # It died before the request took effect.
+        os._exit(1)
+
+
+def drop_privileges() -> None:
+    """Keep only root's power to pass file modes, since another user may own the Python installation."""
+    header, sets = structure("Ii", _CAPABILITY_VERSION_3, 0), structure("6I", *[0] * 6)
+    call("capget", header, sets)
+    kept = struct.unpack_from("I", sets.raw)[0] & _CAP_DAC_OVERRIDE_AND_READ_SEARCH
+    call("capset", header, structure("6I", kept, kept, 0, 0, 0, 0))
+    call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+
+
+def install_filter(instructions: list[bytes]) -> None:
+    code = ctypes.create_string_buffer(b"".join(instructions))
+    program = structure("HP", len(instructions), ctypes.addressof(code))
+    call("prctl", _PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, program, 0, 0)

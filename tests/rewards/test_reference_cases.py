@@ -1,0 +1,19 @@
+import json
+
+import pytest
+
+from rl_train_slime.rewards import RUNS_TESTS, Answer, Grader
+from rl_train_slime.sandbox import Limits
+
+
+@pytest.mark.parametrize("reward", sorted(RUNS_TESTS))
+def test_every_reported_fault_gets_its_expected_verdict(shared, reward):
+    rows = map(json.loads, (shared / "cases" / "rewards.jsonl").read_text().splitlines())
+    cases = [row for row in rows if row["reward_name"] == reward]
+    with Grader(reward, Limits(cpu_seconds=2)) as grader:
+        verdicts = grader.grade(Answer(case["prompt"], case["response"], case["label"]) for case in cases)
+
+    assert cases
+    assert {case["name"]: (v.reward, v.status) for case, v in zip(cases, verdicts, strict=True)} == {
+        case["name"]: (case["expect"], case["expect_status"]) for case in cases
+    }
