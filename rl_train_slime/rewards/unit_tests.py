@@ -1,5 +1,6 @@
 """The rewards that run a label's tests against the answer's code, in the sandbox."""
 
+import json
 from abc import ABC, abstractmethod
 from dataclasses import replace
 from typing import ClassVar
@@ -28,8 +29,10 @@ class _UnitTests(ABC):
         blocks = code_blocks(final_text(answer.response))
         if not blocks:
             return Verdict(self.lowest(answer), Status.NO_ANSWER, detail="no complete block of Python code")
+        # A trainer may pass a data set's column as it is, such as a list of asserts.
+        label = answer.label if isinstance(answer.label, str) else json.dumps(answer.label, default=str)
         try:
-            outcome = self._sandbox.run({"prompt": answer.prompt, "blocks": blocks, "label": answer.label})
+            outcome = self._sandbox.run({"prompt": str(answer.prompt), "blocks": blocks, "label": label})
         except SandboxFault as fault:
             raise GraderFault(f"the sandbox failed: {fault}") from fault
         verdict = _read(outcome)

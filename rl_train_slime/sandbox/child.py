@@ -5,6 +5,7 @@ import math
 import os
 import resource
 import signal
+import sys
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -31,6 +32,7 @@ class Confinement:
         kernel.die_with(self._server)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         os.chdir(self.scratch)
+        sys.path.append(str(self.scratch))  # Never in the server, which must not import what a child wrote.
         address_space = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
         if self._files:
             self._files.enforce()

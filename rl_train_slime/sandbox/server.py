@@ -63,10 +63,9 @@ class _Server:
 
 
 def _forget_other_import_paths() -> None:
-    """Confined code imports from the Python installation and from its scratch folder."""
+    """Confined code can read only the Python installation, so it should look nowhere else."""
     installed = landlock.python_folders()
     sys.path[:] = [entry for entry in sys.path if any(map(Path(entry).resolve().is_relative_to, installed))]
-    sys.path.append(str(Path.cwd()))
 
 
 def main() -> NoReturn:

@@ -21,7 +21,7 @@ class AssertScript:
 
     module_name = "__main__"
 
-    def __init__(self, label: str | list[str]) -> None:
+    def __init__(self, label: str) -> None:
         self.source = _with_calls_to_uncalled_tests(_script(label))
         self.tree = ast.parse(self.source)
         checkers = _checkers(self.tree)
@@ -49,15 +49,14 @@ class AssertScript:
         return Tally(self.total - len(failures), self.total, failures[0] if failures else "")
 
 
-def _script(label: str | list[str]) -> str:
-    if isinstance(label, str):
-        try:
-            label = json.loads(label)
-        except ValueError:
-            return str(label)
-    if not isinstance(label, list):
+def _script(label: str) -> str:
+    try:
+        entries = json.loads(label)
+    except ValueError:
+        return label
+    if not isinstance(entries, list):
         raise TypeError("it is neither a script nor a list of asserts")
-    return "\n".join(textwrap.dedent(entry).strip() for entry in label)
+    return "\n".join(textwrap.dedent(entry).strip() for entry in entries)
 
 
 def _with_calls_to_uncalled_tests(script: str) -> str:

@@ -49,7 +49,8 @@ class Shield:
     def contains(self, item: Any, container: Any) -> bool:
         if type(item) in _ATOMS and type(container) in (set, frozenset, dict):
             return item in container  # Walking the container would turn a loop of look-ups quadratic.
-        return self(item) in self(container)
+        own = self._lets_the_answer_decide(type(container))
+        return self(item) in (_Opaque(container) if own else self(container))
 
     def _items(self, items: Collection[Any]) -> Collection[Any]:
         """The very same collection if no item needs a shield."""

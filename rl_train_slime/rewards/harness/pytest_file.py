@@ -18,7 +18,7 @@ from rl_train_slime.sandbox import Serve
 
 # They write files, print, or install handlers, and no test can depend on them.
 _UNUSED_PLUGINS = (
-    *("cacheprovider", "stepwise", "faulthandler", "junitxml", "pastebin", "doctest", "debugging"),
+    *("cacheprovider", "stepwise", "faulthandler", "junitxml", "pastebin", "doctest"),
     *("setuponly", "setupplan", "unraisableexception", "threadexception", "terminal"),
 )
 _WARM_UP = {

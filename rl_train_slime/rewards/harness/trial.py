@@ -42,7 +42,7 @@ class Suite(Protocol):
 def run_trial(make_suite: Callable[[str], Suite], job: dict[str, Any], send: Send) -> None:
     try:
         suite = make_suite(job["label"])
-        expected = expected_by(suite.source, suite.tree, str(job["prompt"]))
+        expected = expected_by(suite.source, suite.tree, job["prompt"])
     except (*UNPARSABLE, TypeError) as error:
         send(vars(Tally(0, 0, f"the label is not a valid test: {describe(error)}")))
         return
@@ -60,8 +60,7 @@ def run_trial(make_suite: Callable[[str], Suite], job: dict[str, Any], send: Sen
 
 
 def compile_tests(statements: list[ast.stmt]) -> CodeType:
-    """The answer's names reach the tests by lending only, so a star import of them is dropped."""
-    module = Rewriter().visit(ast.Module([node for node in statements if not _imports_everything(node)], []))
+    module = _TestRewriter().visit(ast.Module(statements, []))
     return compile(ast.fix_missing_locations(module), TESTS_FILE, "exec", dont_inherit=True)
 
 
@@ -70,8 +69,11 @@ def describe(error: BaseException) -> str:
     return (f"{type(error).__name__}: {message}" if message else type(error).__name__)[:_LONGEST_DETAIL]
 
 
-def _imports_everything(node: ast.stmt) -> bool:
-    return isinstance(node, ast.ImportFrom) and node.module == SOLUTION and node.names[0].name == "*"
+class _TestRewriter(Rewriter):
+    def visit_ImportFrom(self, node: ast.ImportFrom) -> ast.stmt:
+        """A star import would bring the answer's own builtins and tests. The names that matter are lent instead."""
+        imports_everything = node.module == SOLUTION and node.names[0].name == "*"
+        return ast.copy_location(ast.Pass(), node) if imports_everything else node
 
 
 def _tests_module(suite: Suite) -> ModuleType:

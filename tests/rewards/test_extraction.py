@@ -1,0 +1,63 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rl_train_slime.rewards.extraction import code_blocks, final_text
+
+seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
+prose = st.text(st.characters(exclude_characters="`<", exclude_categories=["Cs"]), max_size=40)
+code = st.lists(st.from_regex(r"[a-z][a-z =():]{0,20}", fullmatch=True), min_size=1, max_size=4).map("\n".join)
+
+
+@pytest.mark.parametrize(
+    ("response", "expected"),
+    [
+        ("plain", "plain"),
+        ("<think>a</think>b</think>c", "c"),
+        ("<think>still thinking", ""),
+        ("a</think>b<think>again", ""),
+        ("done<|im_end|>\n<|endoftext|>", "done"),
+        ("done<|user|>", "done"),
+        ("done</s>", "done"),
+        ("done<\uff5cend\u2581of\u2581sentence\uff5c>", "done"),
+        ("'<|im_end|>' is a token", "'<|im_end|>' is a token"),
+    ],
+)
+def test_final_text(response, expected):
+    assert final_text(response) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("```Python3\nx = 1\n```", ["x = 1"]),
+        ("Here: ```python\nx = 1\n``` Done.", ["x = 1"]),
+        ("```python\nx = 1```", ["x = 1"]),
+        ("```python title=a.py\nx = 1\n```", ["x = 1"]),
+        ("1. Step\n    ```python\n    if x:\n        y\n    ```", ["if x:\n    y"]),
+        ("```bash\nls\n```\n```python\nx = 1\n```", ["x = 1"]),
+        ("Use ``` to open a block.\n```python\nx = 1\n```", ["x = 1"]),
+        ("```python\nx = '```'\n```", ["x = '```'"]),
+        ("```python\ndef f():\n    '''\n    ```\n    '''\n```", ["def f():\n    '''\n    ```\n    '''"]),
+        ("````python\n'''\n```\n'''\n````", ["'''\n```\n'''"]),
+        ("```python\nx = 1\n", []),
+        ("```python\n\n```", []),
+        ("```python\nx = 1\n```\n```python\nprint(", ["x = 1"]),
+        ("```python\nx = (\nAgain:\n```python\nx = 1\n```", ["x = 1"]),
+    ],
+)
+def test_code_blocks(text, expected):
+    assert code_blocks(text) == expected
+
+
+@seeded
+@given(thinking=st.text(), parts=st.lists(st.tuples(prose, code), max_size=4), newline=st.sampled_from(["\n", "\r\n"]))
+def test_blocks_survive_any_thinking_and_prose(thinking, parts, newline):
+    text = "".join(f"{words}\n```python\n{block}\n```\n" for words, block in parts).replace("\n", newline)
+    assert code_blocks(final_text(f"{thinking}</think>{text}<|im_end|>")) == [block for _, block in parts]
+
+
+@seeded
+@given(st.lists(st.sampled_from(["```", "`", "python", "\n", "\r", "    ", "x", "#", "</think>"])).map("".join))
+def test_any_jumble_gives_only_blocks_with_code(text):
+    assert all(block.strip() for block in code_blocks(final_text(text)))

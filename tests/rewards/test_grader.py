@@ -1,0 +1,141 @@
+import asyncio
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import ModuleType
+
+import psutil
+import pytest
+
+from rl_train_slime.errors import UserError
+from rl_train_slime.rewards import Answer, Grader, Status, Verdict, check_name, check_ready
+from rl_train_slime.rewards.cores import available_cores
+from rl_train_slime.sandbox import Limits
+
+ANSWER = Answer("prompt", "response", "label")
+
+
+def returning(value, preamble=""):
+    return Answer("", f"```python\n{preamble}\ndef f(): return {value}\n```", "def test_f(): assert f() == 1")
+
+
+@pytest.fixture
+def own(monkeypatch):
+    """Makes a function importable, and gives its name as a reward."""
+    monkeypatch.setattr("rl_train_slime.rewards.grader._PAUSES_BEFORE_ATTEMPTS", (0, 0, 0))
+    monkeypatch.setitem(sys.modules, "my_rewards", ModuleType("my_rewards"))
+
+    def name_of(function):
+        sys.modules["my_rewards"].score = function
+        return "my_rewards:score"
+
+    return name_of
+
+
+def grade_one(reward, answer=ANSWER, **options):
+    with Grader(reward, **options) as grader:
+        return grader.grade([answer])[0]
+
+
+def test_importing_loads_nothing_heavy():
+    program = "import sys, rl_train_slime.rewards; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
+    assert not {"pytest", "httpx", "numpy", "asyncio"} & set(loaded.split())
+
+
+@pytest.mark.parametrize(("name", "nearest"), [("kodcod", "kodcode"), ("code_rm", "coderm"), ("oci:", "oci")])
+def test_a_misspelt_name_gets_the_nearest(name, nearest):
+    with pytest.raises(UserError, match=f"Did you mean '{nearest}'"):
+        check_name(name)
+
+
+def test_an_own_function_is_accepted_by_form_and_imported_by_the_preflight():
+    check_name("absent.module:score")
+    with pytest.raises(UserError, match="No module named 'absent'"):
+        check_ready("absent.module:score", Limits())
+    with pytest.raises(UserError, match="not a function"):
+        check_ready("math:pi", Limits())
+
+
+def test_an_own_function_returns_a_number_or_a_verdict(own):
+    assert grade_one(own(lambda prompt, response, label: len(response))) == Verdict(8.0, Status.PASSED)
+    verdict = Verdict(0.5, Status.FAILED, 1, 2, "half")
+    assert grade_one(own(lambda *_: verdict)) == verdict
+
+
+@pytest.mark.parametrize(
+    "result", [None, float("nan"), float("inf"), "1", Verdict(None, Status.FAILED), Verdict(0, Status.ERROR)]
+)
+def test_an_unusable_result_is_an_error(own, result):
+    verdict = grade_one(own(lambda *_: result))
+    assert (verdict.reward, verdict.status) == (None, Status.ERROR)
+
+
+def test_a_fault_is_retried_and_a_lasting_one_is_an_error(own):
+    divisors = iter([0, 0, 1])
+    assert grade_one(own(lambda *_: 1 / next(divisors))).reward == 1
+    assert "ZeroDivisionError" in grade_one(own(lambda *_: 1 / 0)).detail
+
+
+def test_required_thinking(own):
+    assert grade_one("kodcode", returning(1)).reward == 1
+    for reward, lowest in [("kodcode", -1), ("coderm", -4), (own(lambda _, response, __: len(response) - 7), -7)]:
+        verdict = grade_one(reward, returning(1), require_thinking=True)
+        assert (verdict.reward, verdict.status) == (lowest, Status.NO_ANSWER)
+    assert grade_one("oci", returning(1)).status == Status.NO_ANSWER
+
+
+def test_the_event_loop_runs_while_an_answer_is_graded(own):
+    loop_ran = threading.Event()
+
+    async def grade_and_go_on(grader):
+        grading = asyncio.create_task(grader.grade_async([ANSWER]))
+        await asyncio.sleep(0.01)
+        loop_ran.set()
+        return await grading
+
+    with Grader(own(lambda *_: loop_ran.wait(30))) as grader:
+        assert asyncio.run(grade_and_go_on(grader))[0].reward == 1
+
+
+def test_loops_on_several_threads_share_the_workers_and_keep_order():
+    others = set(psutil.Process().children())
+    values = [1, 0, 0, 1, 1, 0]
+    with Grader("kodcode", workers=2) as grader, ThreadPoolExecutor(4) as threads:
+        batches = list(threads.map(lambda _: asyncio.run(grader.grade_async(map(returning, values))), range(4)))
+        assert len(set(psutil.Process().children()) - others) == 2
+    assert [[verdict.reward for verdict in batch] for batch in batches] == [values] * 4
+    assert set(psutil.Process().children()) <= others
+
+
+def test_killing_the_fork_server_changes_no_verdict():
+    others = set(psutil.Process().children())
+    with Grader("kodcode", workers=1) as grader, ThreadPoolExecutor(1) as thread:
+        grader.grade([returning(1)])
+        [server] = set(psutil.Process().children()) - others
+        grading = thread.submit(grader.grade, [returning(1, "import time; open('begun', 'w'); time.sleep(1)")])
+        while not (Path(server.cwd(), "begun").exists() or grading.done()):
+            time.sleep(0.01)
+        server.kill()
+        assert grading.result()[0].status == Status.PASSED
+
+
+@pytest.mark.parametrize(
+    ("files", "limited"),
+    [
+        ({}, False),
+        ({"cpu.max": "max 100000"}, False),
+        ({"cpu.max": "50000 100000"}, True),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, False),
+        ({"cpu/cpu.cfs_quota_us": "100000", "cpu/cpu.cfs_period_us": "100000"}, True),
+    ],
+)
+def test_workers_follow_the_containers_quota(tmp_path, monkeypatch, files, limited):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8))
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert available_cores(tmp_path) == (1 if limited else 8)

@@ -1,0 +1,54 @@
+import subprocess
+import sys
+
+import pytest
+
+from rl_train_slime.errors import UserError
+from rl_train_slime.sandbox import BACKENDS, Limits, check_backend
+
+# Makes one Landlock call return a chosen error number, for this process and those that it starts.
+ON_A_HOST_THAT_FILTERS = """
+import struct, sys
+from rl_train_slime.errors import UserError
+from rl_train_slime.sandbox import Limits, check_backend, kernel
+number, code, backend = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
+kernel.drop_privileges()
+program = [(0x20, 0, 0, 0), (0x15, 0, 1, number), (0x06, 0, 0, 0x50000 | code), (0x06, 0, 0, 0x7FFF0000)]
+kernel.install_filter([struct.pack("HBBI", *instruction) for instruction in program])
+try:
+    check_backend(Limits(backend=backend))
+    print("works")
+except UserError as error:
+    print(error)
+"""
+CREATE_RULESET, RESTRICT_SELF, ENOSYS, EPERM = 444, 446, 38, 1
+
+
+def check_where_filtered(number, code, backend="landlock"):
+    command = [sys.executable, "-c", ON_A_HOST_THAT_FILTERS, str(number), str(code), backend]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_each_backend_passes_its_probe(backend):
+    check_backend(Limits(backend=backend))
+
+
+def test_a_misspelt_backend_names_the_nearest():
+    with pytest.raises(UserError, match="Did you mean 'landlock'"):
+        check_backend(Limits(backend="landlok"))
+
+
+def test_without_landlock_it_refuses_and_the_weaker_backend_works():
+    message = check_where_filtered(CREATE_RULESET, ENOSYS)
+    assert "does not offer Landlock" in message
+    assert "weaker seccomp" in message
+    assert check_where_filtered(CREATE_RULESET, ENOSYS, "seccomp") == "works\n"
+
+
+def test_a_child_that_cannot_be_confined_runs_nothing():
+    assert "could not be confined" in check_where_filtered(RESTRICT_SELF, EPERM)
+
+
+def test_confinement_that_only_claims_success_is_found_out():
+    assert "read outside the scratch folder" in check_where_filtered(RESTRICT_SELF, 0)
