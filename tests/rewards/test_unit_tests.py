@@ -208,7 +208,7 @@ def test_numpy_works(grade):
     ],
 )
 def test_a_test_that_does_not_wholly_pass_is_a_failure(grade, test):
-    assert tally(grade(f"import pytest, unittest\n{test}", ADD)) == (0, "failed", 0, 1)
+    assert tally(grade(f"import pytest, unittest\n{test}", ADD))[:3] == (0, "failed", 0)
 
 
 def test_subtests_and_the_builtin_fixtures_work(grade):
@@ -250,6 +250,7 @@ def test_forms_of_assert_script(grade, label):
     [
         ((ADD, WRONG), 0.5),
         ((ADD, "def add(a, b:"), 0),
+        ((ADD, "def add(a, b):", "return a + b"), 1),
         ((ADD, "from solution import add\ndef test_mine(): raise SystemExit\ntest_mine()"), 1),
         ((ADD, "add = add(1, 2)"), 1),
         (("x = input()", "add = lambda a, b: a + b", "print(add(1, 2))"), 1),

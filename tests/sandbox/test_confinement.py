@@ -63,7 +63,7 @@ def test_nothing_outside_the_installation_can_be_read(run, outside):
 
 def test_the_checkout_is_not_on_the_import_path(run):
     [path] = run("import sys; send(sys.path)").messages
-    assert str(Path(rl_train_slime.__file__).parents[1]) not in path
+    assert str(Path(__file__).parents[2]) not in path
 
 
 @each_backend

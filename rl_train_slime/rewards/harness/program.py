@@ -34,7 +34,8 @@ def choose_program(blocks: Sequence[str], wanted: Set[str]) -> Program:
     """The last block that defines one of the `wanted` names, with what it needs from earlier blocks."""
     if len(blocks) == 1:
         return Program("", blocks[0])
-    names = [_globals_or_guess(block) for block in blocks]
+    blocks = [block for index, block in enumerate(blocks) if not _is_quotation(block, blocks[:index])]
+    names = [_globals_if_parsable(block) for block in blocks]
     # A later demo may assign to a wanted name, so a real definition goes first.
     defining = [index for index, block in enumerate(blocks) if wanted & set(_DEFINITION.findall(block))]
     assigning = [index for index in range(len(blocks)) if wanted & names[index].assigned]
@@ -44,7 +45,12 @@ def choose_program(blocks: Sequence[str], wanted: Set[str]) -> Program:
     return Program(_support(blocks[:chosen], set(missing)), blocks[chosen])
 
 
-def _globals_or_guess(block: str) -> Globals:
+def _is_quotation(block: str, earlier: Sequence[str]) -> bool:
+    """An explanation may quote a fragment of the code, such as the `def` line alone."""
+    return not _statements(block) and any(block.strip() in other for other in earlier)
+
+
+def _globals_if_parsable(block: str) -> Globals:
     try:
         return globals_of(block)
     except UNPARSABLE:
