@@ -1,7 +1,8 @@
 """The error that users see as one message, without a traceback."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 
 class UserError(Exception):
@@ -14,7 +15,17 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     return f"Did you mean '{nearest[0]}'?" if nearest else ""
 
 
+@contextlib.contextmanager
+def noted_in(problems: list[str]) -> Iterator[None]:
+    """Add the block's UserError, if it raises one, to `problems` and carry on."""
+    try:
+        yield
+    except UserError as error:
+        problems.append(str(error))
+
+
 def refuse_if_any(heading: str, problems: Sequence[str]) -> None:
     """Report every problem in one error, so that users do not meet them one launch at a time."""
     if problems:
-        raise UserError("\n".join([heading, *(f"  - {problem}" for problem in problems)]))
+        items = ("  - " + problem.replace("\n", "\n    ") for problem in dict.fromkeys(problems))
+        raise UserError("\n".join([heading, *items]))

@@ -1,0 +1,15 @@
+"""slime rewards for KodCode, under the names that CodeRM-NT's users know."""
+
+from typing import Any
+
+from rl_train_slime.engines.slime.hooks import score
+
+
+async def tests_rm(args: Any, sample: Any, **kwargs: Any) -> float | list[float]:
+    """The share of the label's pytest tests that pass."""
+    return await score("kodcode", sample)
+
+
+async def model_rm(args: Any, sample: Any, **kwargs: Any) -> float | list[float]:
+    """The score of the reward model at CODERM_URL."""
+    return await score("coderm", sample)

@@ -1,0 +1,15 @@
+"""slime rewards for OpenCodeInstruct and a thinking model, under the names that CodeRM-NT's users know."""
+
+from typing import Any
+
+from rl_train_slime.engines.slime.hooks import score
+
+
+async def tests_rm(args: Any, sample: Any, **kwargs: Any) -> float | list[float]:
+    """1 if all the label's asserts pass."""
+    return await score("oci", sample, thinking=True)
+
+
+async def model_rm(args: Any, sample: Any, **kwargs: Any) -> float | list[float]:
+    """The score of the reward model at CODERM_URL, or its lowest where the thinking never ends."""
+    return await score("coderm", sample, thinking=True)

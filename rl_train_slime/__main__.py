@@ -1,0 +1,3 @@
+from rl_train_slime.cli import main
+
+main()

@@ -1,0 +1,20 @@
+from typing import Annotated
+
+import typer
+
+from rl_train_slime.cli.arguments import Overrides
+from rl_train_slime.recipes import load_recipe
+
+
+def doctor(
+    recipe: Annotated[str | None, typer.Argument(help="Also run this recipe's whole preflight.")] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Check what this machine can run."""
+    from rl_train_slime.launch.doctor import describe_machine
+    from rl_train_slime.launch.preflight import preflight
+
+    print(describe_machine(), flush=True)
+    if recipe:
+        preflight(load_recipe(recipe, overrides or ()))
+        print(f"{recipe} is ready to run here.")

@@ -1,0 +1,1 @@
+"""Training rows: reading them, and the problems that ship with the package."""

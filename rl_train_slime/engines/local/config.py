@@ -1,0 +1,49 @@
+"""A recipe in TRL's terms."""
+
+import os
+from typing import Any
+
+from rl_train_slime.recipes import Recipe
+from rl_train_slime.runs import RunDir
+
+
+def grpo_settings(recipe: Recipe, run: RunDir, *, processes: int, on_gpu: bool, bf16: bool) -> dict[str, Any]:
+    """Arguments of `trl.GRPOConfig`. TRL counts optimizer steps where a recipe counts rollouts."""
+    train = recipe.train
+    per_process = recipe.answers_per_step // train.optimizer_steps // processes
+    micro_batch = max(size for size in range(1, recipe.local.micro_batch + 1) if per_process % size == 0)
+    return {
+        "output_dir": str(run.checkpoints),
+        "run_name": run.path.name,
+        "seed": recipe.run.seed,
+        "shuffle_dataset": recipe.data.shuffle,
+        "max_steps": recipe.steps * train.optimizer_steps,
+        "save_steps": recipe.save_every * train.optimizer_steps,
+        "generation_batch_size": recipe.answers_per_step,
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": per_process // micro_batch,
+        "num_generations": recipe.rollout.samples,
+        "max_completion_length": recipe.rollout.max_tokens,
+        "temperature": recipe.rollout.temperature,
+        # slime averages over each answer's tokens and then over answers; TRL's default does not.
+        "loss_type": "grpo",
+        "epsilon": train.clip_low,
+        "epsilon_high": train.clip_high,
+        "beta": train.kl_coef,
+        "entropy_coef": train.entropy_coef,
+        "learning_rate": train.lr,
+        "lr_scheduler_type": train.lr_schedule,
+        "weight_decay": train.weight_decay,
+        "adam_beta1": train.adam_beta1,
+        "adam_beta2": train.adam_beta2,
+        "disable_dropout": True,
+        # Weights stay in fp32 even under bf16 arithmetic, where updates of 1e-6 would round to nothing.
+        "model_init_kwargs": {"dtype": "float32", "device_map": None},
+        "use_cpu": not on_gpu,
+        "bf16": bf16,
+        "gradient_checkpointing": on_gpu,
+        "dataloader_pin_memory": False,
+        "logging_steps": 1,
+        "disable_tqdm": True,
+        "report_to": "wandb" if os.environ.get("WANDB_API_KEY") else "none",
+    }

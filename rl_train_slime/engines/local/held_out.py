@@ -1,0 +1,71 @@
+"""Sample and grade answers to the held-out problems."""
+
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from rl_train_slime.data.rows import Row
+from rl_train_slime.engines.grading import grader_for, rewards_of
+from rl_train_slime.evaluation.statistics import Evaluation, evaluate
+from rl_train_slime.recipes import Recipe
+from rl_train_slime.rewards import Answer
+
+# Generation is far cheaper a sample in large batches, and short answers leave room for them.
+BATCH_TOKENS = 4096
+
+
+def templated(tokenizer: Any, row: Row) -> str:
+    return str(tokenizer.apply_chat_template(row.prompt, tokenize=False, add_generation_prompt=True))
+
+
+def gathered(items: list[Any]) -> list[Any]:
+    """Every process's items, in rank order."""
+    if not torch.distributed.is_initialized():
+        return items
+    parts: list[Any] = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(parts, items)
+    return [item for part in parts for item in part]
+
+
+def evaluate_held_out(trainer: Any, recipe: Recipe, rows: list[Row], step: int) -> Evaluation:
+    accelerator = trainer.accelerator
+    everyone = [(row.metadata.get("family", number), row) for number, row in enumerate(rows)] * recipe.eval.samples
+    mine = everyone[accelerator.process_index :: accelerator.num_processes]
+    prompts = [templated(trainer.processing_class, row) for _, row in mine]
+    responses = _sample(trainer, recipe, prompts)
+    answers = [Answer(*texts, row.label) for *texts, (_, row) in zip(prompts, responses, mine, strict=True)]
+    with grader_for(recipe, recipe.eval_reward) as grader:
+        verdicts = gathered(grader.grade(answers))
+    rewards_of(verdicts)
+    return evaluate(step, verdicts, gathered([str(cluster) for cluster, _ in mine]))
+
+
+def _sample(trainer: Any, recipe: Recipe, prompts: list[str]) -> list[str]:
+    model = trainer.accelerator.unwrap_model(trainer.model)
+    size = max(recipe.answers_per_step // trainer.accelerator.num_processes, BATCH_TOKENS // recipe.rollout.max_tokens)
+    was_training = model.training
+    model.eval()
+    # The same random numbers at every evaluation, and none taken from training's.
+    with torch.random.fork_rng(devices=[model.device] if model.device.type == "cuda" else []), torch.no_grad():
+        torch.manual_seed(recipe.run.seed + trainer.accelerator.process_index)
+        batches = (prompts[start : start + size] for start in range(0, len(prompts), size))
+        responses = [response for batch in batches for response in _generate(trainer, model, recipe, batch)]
+    model.train(was_training)
+    return responses
+
+
+def _generate(trainer: Any, model: Any, recipe: Recipe, prompts: list[str]) -> list[str]:
+    tokenizer = trainer.processing_class
+    inputs = tokenizer(prompts, return_tensors="pt", padding=True, padding_side="left", add_special_tokens=False)
+    settings = GenerationConfig(**trainer.generation_kwargs | {"top_p": recipe.eval.top_p, "use_cache": True})
+    tokens = model.generate(
+        input_ids=inputs["input_ids"].to(model.device),
+        attention_mask=inputs["attention_mask"].to(model.device),
+        generation_config=settings,
+    )
+    responses = []
+    for row in tokens[:, inputs["input_ids"].shape[1] :].tolist():
+        end = next((index for index, token in enumerate(row) if token in trainer.eos_token_ids), len(row))
+        responses.append(tokenizer.decode(row[: end + 1]))
+    return responses

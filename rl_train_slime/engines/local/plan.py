@@ -1,0 +1,55 @@
+"""Plan a run on the local engine."""
+
+from pathlib import Path
+
+from rl_train_slime.engines.machine import gpu_count
+from rl_train_slime.engines.plan import Plan
+from rl_train_slime.recipes import Recipe
+from rl_train_slime.runs import RunDir
+
+TRAINER = "rl_train_slime.engines.local.train"
+
+
+def gpus_used(recipe: Recipe) -> int:
+    if recipe.local.device == "auto":
+        return min(recipe.gpus.train, gpu_count())
+    return recipe.gpus.train if recipe.local.device == "cuda" else 0
+
+
+def problems(recipe: Recipe) -> list[str]:
+    found = [f"slime.{flag} is a flag for slime, which the local engine would ignore." for flag in recipe.slime]
+    if recipe.ray.address:
+        found.append("ray.address is set, but the local engine does not use Ray.")
+    gpus = gpus_used(recipe)
+    per_optimizer_step = recipe.answers_per_step // recipe.train.optimizer_steps
+    if gpus and per_optimizer_step % gpus:
+        found.append(
+            f"An optimizer step's {per_optimizer_step} answers cannot be shared equally by {gpus} GPUs. "
+            "Change gpus.train, rollout.prompts or rollout.samples."
+        )
+    return found
+
+
+def make_plan(recipe: Recipe, model: str, python: str) -> Plan:
+    gpus = gpus_used(recipe)
+    trainer = ["-m", TRAINER, str(recipe.run_dir), model, "cuda" if gpus else "cpu"]
+    if gpus > 1:
+        trainer = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={gpus}", *trainer]
+    env = {"PYTHONUNBUFFERED": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_PROJECT": recipe.run.wandb_project}
+    env["WANDB_DIR"] = str(recipe.run_dir)
+    if not gpus:
+        env["CUDA_VISIBLE_DEVICES"] = ""
+    weights = f"LoRA adapters of rank {recipe.local.lora_rank}" if recipe.local.lora_rank else "every weight"
+    note = f"TRL trains {weights} on {f'{gpus} GPU(s)' if gpus else 'the CPU'}."
+    return Plan(argv=[python, "-P", *trainer], env=env | recipe.env, run_dir=str(recipe.run_dir), notes=[note])
+
+
+def checkpoint_folder(recipe: Recipe, run: RunDir, step: int) -> Path:
+    return run.checkpoints / f"checkpoint-{step * recipe.train.optimizer_steps}"
+
+
+def saved_step(recipe: Recipe, run: RunDir) -> int:
+    """The last step with a whole checkpoint. The trainer's state is the last file that it writes."""
+    states = run.checkpoints.glob("checkpoint-*/trainer_state.json")
+    numbers = [state.parent.name.removeprefix("checkpoint-") for state in states if state.stat().st_size]
+    return max((int(number) for number in numbers if number.isdigit()), default=0) // recipe.train.optimizer_steps

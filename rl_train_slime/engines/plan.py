@@ -1,0 +1,49 @@
+"""A plan is a launch as plain data. Dry runs, rehearsals and real launches all read the same one."""
+
+import shlex
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Service(Frozen):
+    """A process that must be up before the trainer starts, and stays up until it ends."""
+
+    name: str
+    argv: list[str]
+    ready_url: str
+    env: dict[str, str] = {}
+
+
+class Cluster(Frozen):
+    """The Ray cluster that the trainer is submitted to."""
+
+    address: str
+    start: list[str] | None
+    """The command that starts it, or None for a cluster that is already running."""
+
+
+class Plan(Frozen):
+    argv: list[str]
+    env: dict[str, str]
+    services: list[Service] = []
+    ray: Cluster | None = None
+    run_dir: str
+    notes: list[str] = []
+
+    def describe(self) -> str:
+        blocks = ["\n".join(f"# {line}" for line in [f"Run directory: {self.run_dir}", *self.notes])]
+        blocks.append("\n".join(f"export {name}={shlex.quote(value)}" for name, value in self.env.items()))
+        blocks += [f"# Service: {service.name}\n{_command(service.argv)}" for service in self.services]
+        if self.ray and self.ray.start:
+            blocks.append(f"# Ray\n{_command(self.ray.start)}")
+        where = f", submitted to {self.ray.address}" if self.ray else ""
+        return "\n\n".join([*blocks, f"# The trainer{where}\n{_command(self.argv)}"])
+
+
+def _command(argv: list[str]) -> str:
+    """One flag a line, quoted for a shell."""
+    return "".join((" \\\n  " if word.startswith("--") else " ") + shlex.quote(word) for word in argv).lstrip()

@@ -1,0 +1,1 @@
+"""The slime engine: its flags, the checks on them, and the hooks that run inside it."""

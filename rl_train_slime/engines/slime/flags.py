@@ -1,0 +1,158 @@
+"""A recipe in slime's terms."""
+
+import os
+from dataclasses import dataclass
+
+from rl_train_slime.engines.slime.checkpoints import converted_checkpoint, saved_step
+from rl_train_slime.engines.slime.model_flags import model_flags
+from rl_train_slime.models.architecture import Architecture
+from rl_train_slime.recipes import Recipe
+from rl_train_slime.recipes.schema import FlagValue
+from rl_train_slime.runs import RunDir
+
+HOOKS = "rl_train_slime.engines.slime.hooks"
+EVALUATION_NAME = "held_out"
+MODEL_CONFIG = "the model's config.json"
+
+
+@dataclass(frozen=True)
+class Flag:
+    value: FlagValue
+    """False leaves the flag out."""
+    source: str | None = None
+    """What decides it. Users may pass their own value only for a flag that nothing decides."""
+
+
+def recipe_flags(recipe: Recipe, architecture: Architecture, model_folder: str) -> dict[str, Flag]:
+    described = model_flags(architecture, recipe.parallel.tp)
+    return {
+        **_cluster(recipe),
+        **{name: Flag(value, MODEL_CONFIG) for name, value in described.items()},
+        # Megatron's fused kernel has no interleaved form.
+        "no-rope-fusion": Flag(architecture.family.interleaved_rotary),
+        **_checkpoints(recipe, model_folder),
+        **_rollout(recipe),
+        **_evaluation(recipe),
+        **_training(recipe),
+        **_tracking(recipe),
+    }
+
+
+def _cluster(recipe: Recipe) -> dict[str, Flag]:
+    gpus, parallel = recipe.gpus, recipe.parallel
+    return {
+        "actor-num-nodes": Flag(1, "gpus.train"),
+        "actor-num-gpus-per-node": Flag(gpus.train, "gpus.train"),
+        "num-gpus-per-node": Flag(gpus.total),
+        "colocate": Flag(gpus.colocate, "gpus.colocate"),
+        "rollout-num-gpus": Flag(not gpus.colocate and gpus.rollout, "gpus.rollout"),
+        "rollout-num-gpus-per-engine": Flag(gpus.per_engine, "gpus.per_engine"),
+        "sglang-mem-fraction-static": Flag(gpus.memory_share or False, "gpus.memory_share"),
+        "tensor-model-parallel-size": Flag(parallel.tp, "parallel.tp"),
+        "pipeline-model-parallel-size": Flag(parallel.pp, "parallel.pp"),
+        "context-parallel-size": Flag(parallel.cp, "parallel.cp"),
+        "sequence-parallel": Flag(parallel.tp > 1),
+        "use-dynamic-batch-size": Flag(True, "parallel.tokens_per_gpu"),
+        "max-tokens-per-gpu": Flag(parallel.tokens_per_gpu, "parallel.tokens_per_gpu"),
+        "balance-data": Flag(True),
+        "recompute-granularity": Flag("full"),
+        "recompute-method": Flag("uniform"),
+        "recompute-num-layers": Flag(1),
+    }
+
+
+def _checkpoints(recipe: Recipe, model_folder: str) -> dict[str, Flag]:
+    run = RunDir(recipe.run_dir)
+    resuming = saved_step(recipe, run) > 0
+    return {
+        "hf-checkpoint": Flag(model_folder, "model.path"),
+        "ref-load": Flag(str(converted_checkpoint(recipe) or model_folder), "model.converted"),
+        # slime starts again from --ref-load, without a word, when --load holds no checkpoint.
+        "load": Flag(resuming and str(run.checkpoints), "run.dir"),
+        # Without it Megatron asserts that the run still has its first length.
+        "override-opt-param-scheduler": Flag(resuming, "run.dir"),
+        "save": Flag(str(run.checkpoints), "run.dir"),
+        "save-interval": Flag(recipe.save_every, "train.save_every"),
+    }
+
+
+def _rollout(recipe: Recipe) -> dict[str, Flag]:
+    rollout, optimizer_steps = recipe.rollout, recipe.train.optimizer_steps
+    return {
+        "prompt-data": Flag(str(RunDir(recipe.run_dir).data_file("train")), "data.train"),
+        "input-key": Flag("prompt", "data.train"),
+        "label-key": Flag("label", "data.train"),
+        "metadata-key": Flag("metadata", "data.train"),
+        "apply-chat-template": Flag(True, "data.train"),
+        "rollout-shuffle": Flag(recipe.data.shuffle, "data.shuffle"),
+        "custom-rm-path": Flag(_reward_function(recipe), "reward"),
+        "num-rollout": Flag(recipe.steps, "train.steps"),
+        "rollout-batch-size": Flag(rollout.prompts, "rollout.prompts"),
+        "n-samples-per-prompt": Flag(rollout.samples, "rollout.samples"),
+        "rollout-max-response-len": Flag(rollout.max_tokens, "rollout.max_tokens"),
+        "rollout-temperature": Flag(rollout.temperature, "rollout.temperature"),
+        # Given neither of these, slime trains on one sample at a time.
+        "num-steps-per-rollout": Flag(optimizer_steps, "train.optimizer_steps"),
+        "global-batch-size": Flag(recipe.answers_per_step // optimizer_steps, "train.optimizer_steps"),
+        "seed": Flag(recipe.run.seed, "run.seed"),
+        "rollout-seed": Flag(recipe.run.seed, "run.seed"),
+    }
+
+
+def _reward_function(recipe: Recipe) -> str:
+    if recipe.reward in ("kodcode", "oci"):
+        return f"code_reward_{recipe.reward}.tests_rm"
+    if recipe.reward == "coderm":
+        return f"code_reward_{'oci' if recipe.model.thinking else 'kodcode'}.model_rm"
+    return f"{HOOKS}.recipe_rm"
+
+
+def _evaluation(recipe: Recipe) -> dict[str, Flag]:
+    values: dict[str, tuple[FlagValue, str]] = {
+        "eval-interval": (recipe.eval_every, "eval.every"),
+        "eval-prompt-data": ([EVALUATION_NAME, str(RunDir(recipe.run_dir).data_file("eval"))], "data.eval"),
+        "n-samples-per-eval-prompt": (recipe.eval.samples, "eval.samples"),
+        "eval-max-response-len": (recipe.rollout.max_tokens, "rollout.max_tokens"),
+        "eval-top-p": (recipe.eval.top_p, "eval.top_p"),
+    }
+    return {name: Flag(value if recipe.data.eval else False, source) for name, (value, source) in values.items()}
+
+
+def _training(recipe: Recipe) -> dict[str, Flag]:
+    train = recipe.train
+    has_kl = train.kl_coef > 0
+    return {
+        "advantage-estimator": Flag("grpo"),
+        "eps-clip": Flag(train.clip_low, "train.clip_low"),
+        "eps-clip-high": Flag(train.clip_high, "train.clip_high"),
+        # This flag alone loads a reference model, whatever the coefficient.
+        "use-kl-loss": Flag(has_kl, "train.kl_coef"),
+        "kl-loss-coef": Flag(has_kl and train.kl_coef, "train.kl_coef"),
+        "kl-loss-type": Flag(has_kl and "low_var_kl"),
+        "entropy-coef": Flag(train.entropy_coef, "train.entropy_coef"),
+        "optimizer": Flag("adam"),
+        "lr": Flag(train.lr, "train.lr"),
+        "lr-decay-style": Flag(train.lr_schedule, "train.lr_schedule"),
+        "weight-decay": Flag(train.weight_decay, "train.weight_decay"),
+        "adam-beta1": Flag(train.adam_beta1, "train.adam_beta1"),
+        "adam-beta2": Flag(train.adam_beta2, "train.adam_beta2"),
+        "attention-dropout": Flag(0.0),
+        "hidden-dropout": Flag(0.0),
+        "accumulate-allreduce-grads-in-fp32": Flag(True),
+        "attention-softmax-in-fp32": Flag(True),
+        "attention-backend": Flag("flash"),
+    }
+
+
+def _tracking(recipe: Recipe) -> dict[str, Flag]:
+    wandb = bool(os.environ.get("WANDB_API_KEY"))
+    return {
+        "custom-rollout-log-function-path": Flag(f"{HOOKS}.record_rollout", "run.dir"),
+        "custom-eval-rollout-log-function-path": Flag(f"{HOOKS}.record_evaluation", "run.dir"),
+        "custom-megatron-init-path": Flag(f"{HOOKS}.watch_trainer"),
+        "use-wandb": Flag(wandb),
+        "wandb-project": Flag(wandb and recipe.run.wandb_project, "run.wandb_project"),
+        "wandb-group": Flag(wandb and recipe.run_dir.name),
+        "wandb-dir": Flag(wandb and str(recipe.run_dir)),
+        "disable-wandb-random-suffix": Flag(wandb),
+    }

@@ -1,0 +1,60 @@
+"""Ask slime's own parser about a command line. This runs as a script, in the trainer's environment.
+
+Usage: parser_probe.py REPORT.json [SLIME FLAGS...]
+"""
+
+import argparse
+import contextlib
+import io
+import json
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+
+def describe(action: argparse.Action) -> dict[str, Any]:
+    names = [option.removeprefix("--") for option in action.option_strings if option.startswith("--")]
+    entry: dict[str, Any] = {"names": names}
+    if action.nargs is not None:
+        entry["nargs"] = action.nargs
+    if action.type in (int, float):
+        entry["type"] = getattr(action.type, "__name__", None)
+    if action.choices and action.type in (None, str, int):
+        entry["choices"] = sorted(map(str, action.choices))
+    return entry
+
+
+def probe() -> dict[str, Any]:
+    """slime runs several parsers that each skip what they do not know, so we watch all of them."""
+    flags: dict[str, dict[str, Any]] = {}
+    leftovers: list[list[str]] = []
+    parse_known_args = argparse.ArgumentParser.parse_known_args
+
+    def watched(parser: argparse.ArgumentParser, *args: Any, **kwargs: Any) -> Any:
+        entries = (describe(action) for action in parser._actions if action.dest != "help")
+        flags.update({entry["names"][0]: entry for entry in entries if entry["names"]})
+        namespace, unknown = parse_known_args(parser, *args, **kwargs)
+        leftovers.append(unknown)
+        return namespace, unknown
+
+    from slime.utils.arguments import parse_args
+
+    argparse.ArgumentParser.parse_known_args = watched  # type: ignore[assignment]
+    report: dict[str, Any] = {"error": None, "parsed": {}, "ignored": []}
+    complaint = io.StringIO()
+    try:
+        with contextlib.redirect_stderr(complaint):
+            report["parsed"] = vars(parse_args())
+        report["ignored"] = [word for word in leftovers[0] if all(word in unknown for unknown in leftovers)]
+    except SystemExit:
+        report["error"] = complaint.getvalue().strip().rpartition("\n")[2]
+    except Exception as error:
+        # Many of slime's and Megatron's asserts have no message, and then their line says the most.
+        report["error"] = f"{type(error).__name__}: {str(error) or traceback.extract_tb(error.__traceback__)[-1].line}"
+    return report | {"flags": [flags[name] for name in sorted(flags)]}
+
+
+if __name__ == "__main__":
+    report_file = Path(sys.argv.pop(1))
+    report_file.write_text(json.dumps(probe(), default=str), encoding="utf-8")

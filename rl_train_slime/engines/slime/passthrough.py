@@ -1,0 +1,48 @@
+"""Merge users' own slime flags into ours, refusing those that would spoil a run."""
+
+from collections.abc import Mapping
+
+from rl_train_slime.engines.slime.flag_table import FlagTable
+from rl_train_slime.engines.slime.flags import MODEL_CONFIG, Flag
+from rl_train_slime.recipes import Recipe
+from rl_train_slime.recipes.schema import FlagValue
+
+TRAPS = {
+    "micro-batch-size": "slime ignores it while batches are packed by tokens. Set parallel.tokens_per_gpu.",
+    "num-epoch": "slime ignores it beside --num-rollout. Set train.steps.",
+    "padded-vocab-size": "padding makes the trainer's probabilities differ from SGLang's.",
+    "rope-scaling-factor": "slime never passes it to the model.",
+    "rm-type": "slime ignores it beside a custom reward. Set reward.",
+    "rm-url": "slime ignores it beside a custom reward. Set reward=coderm and export CODERM_URL.",
+    "reward-key": "our rewards are numbers, not dicts.",
+    "eval-reward-key": "our rewards are numbers, not dicts.",
+    "eval-config": "it would replace the held-out data. Set data.eval and the eval keys.",
+}
+
+
+def merge(ours: Mapping[str, Flag], recipe: Recipe, table: FlagTable) -> tuple[dict[str, FlagValue], list[str]]:
+    """The flags to pass, and what is wrong with the user's."""
+    merged = {name: flag.value for name, flag in ours.items()}
+    problems = []
+    for given, value in recipe.slime.items():
+        spellings = table[given].names if given in table else [given]
+        name = next((spelling for spelling in spellings if spelling in ours or spelling in TRAPS), given)
+        if objection := _objection(name, value, ours.get(name), recipe):
+            problems.append(f"slime.{given} is refused: {objection}")
+        else:
+            merged.pop(name, None)
+            merged[given] = value
+    # A false flag that slime does not know stays, so that the misspelling is reported.
+    unknown = recipe.slime.keys() - table.keys()
+    return {name: value for name, value in merged.items() if value is not False or name in unknown}, problems
+
+
+def _objection(name: str, value: FlagValue, ours: Flag | None, recipe: Recipe) -> str | None:
+    if ours and ours.source:
+        remedy = "" if ours.source == MODEL_CONFIG else " Set that key instead, so that the preflight can check it."
+        return f"--{name} follows from {ours.source}.{remedy}"
+    if value is False:
+        return None if ours else "the plan has no such flag to remove. Look for a --no- or --disable- form of it."
+    if name == "group-rm" and recipe.data.eval:
+        return "slime asserts at the first evaluation. Leave it out, or turn evaluation off with data.eval=."
+    return TRAPS.get(name)

@@ -1,0 +1,121 @@
+"""Plan a run on slime."""
+
+import os
+
+from rl_train_slime.engines.machine import has_nvlink
+from rl_train_slime.engines.plan import Cluster, Plan
+from rl_train_slime.engines.slime import layout
+from rl_train_slime.engines.slime.checkouts import megatron_home, slime_home
+from rl_train_slime.engines.slime.checkpoints import converted_checkpoint, latest_iteration, saved_step
+from rl_train_slime.engines.slime.flag_table import FlagTable, flag_problems, recorded_table, render
+from rl_train_slime.engines.slime.flags import recipe_flags
+from rl_train_slime.engines.slime.passthrough import merge
+from rl_train_slime.errors import UserError
+from rl_train_slime.models.architecture import read_architecture
+from rl_train_slime.models.source import ModelSource
+from rl_train_slime.recipes import Recipe
+from rl_train_slime.recipes.schema import FlagValue
+from rl_train_slime.runs import RUN_DIR_VARIABLE, RunDir
+
+# Beside one CPU for each GPU: the rollout manager, its lock and the engines' actors.
+EXTRA_RAY_CPUS = 3
+# Ray's defaults for these are fixed ports, which another cluster on the host may hold. 0 picks a free one.
+ANY_FREE_PORT = ("dashboard-agent-listen-port", "min-worker-port", "max-worker-port")
+
+
+def problems(recipe: Recipe, model: ModelSource, table: FlagTable | None = None) -> list[str]:
+    """All that is wrong with the launch, whatever the machine."""
+    table = table or recorded_table()
+    found = layout.gpu_problems(recipe) + _converted_problems(recipe)
+    try:
+        found += layout.model_problems(recipe, read_architecture(model.config, model.name))
+        flags, refused = _flags(recipe, model, table)
+    except UserError as error:
+        return [*found, str(error)]
+    if _resume_samples_reference(recipe) and "load" in flags:
+        found.append(
+            "slime would sample the first rollout of this resumed run from the reference model, because it has a "
+            "KL term and is not colocated. Start a new run in another run.dir."
+        )
+    return found + refused + flag_problems(flags, table)
+
+
+def make_plan(recipe: Recipe, model: ModelSource, python: str) -> Plan:
+    flags, _ = _flags(recipe, model, recorded_table())
+    return Plan(
+        argv=[python, str(slime_home() / "train.py"), *render(flags)],
+        env=_environment(recipe),
+        ray=_cluster(recipe, python),
+        run_dir=str(recipe.run_dir),
+        notes=_notes(recipe, model),
+    )
+
+
+def _flags(recipe: Recipe, model: ModelSource, table: FlagTable) -> tuple[dict[str, FlagValue], list[str]]:
+    return merge(recipe_flags(recipe, read_architecture(model.config, model.name), model.location), recipe, table)
+
+
+def _converted_problems(recipe: Recipe) -> list[str]:
+    try:
+        if converted := converted_checkpoint(recipe):
+            latest_iteration(converted)
+    except UserError as error:
+        return [f"{error} Convert it again, or set model.converted= to use the Hugging Face weights."]
+    return []
+
+
+def _resume_samples_reference(recipe: Recipe) -> bool:
+    has_reference = recipe.train.kl_coef > 0 or recipe.slime.get("kl-coef", 0) not in (0, "0", "0.0")
+    return has_reference and not recipe.gpus.colocate
+
+
+def _environment(recipe: Recipe) -> dict[str, str]:
+    env = {"PYTHONUNBUFFERED": "1", "CUDA_DEVICE_MAX_CONNECTIONS": "1", RUN_DIR_VARIABLE: str(recipe.run_dir)}
+    if recipe.gpus.nvls:
+        env["NCCL_NVLS_ENABLE"] = str(int(has_nvlink()))
+    if urls := os.environ.get("CODERM_URL"):
+        env["CODERM_URL"] = urls
+    paths = [recipe.env.get("PYTHONPATH"), str(megatron_home()), str(slime_home()), os.environ.get("PYTHONPATH")]
+    return env | recipe.env | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
+def _cluster(recipe: Recipe, python: str) -> Cluster:
+    if recipe.ray.address:
+        return Cluster(address=recipe.ray.address, start=None)
+    start = [
+        *(python, "-m", "ray.scripts.scripts", "start", "--head", "--block", "--disable-usage-stats"),
+        "--node-ip-address=127.0.0.1",
+        # The dashboard runs any job that it is sent, so it must not face the network.
+        "--dashboard-host=127.0.0.1",
+        f"--dashboard-port={recipe.ray.dashboard_port}",
+        f"--port={recipe.ray.port}",
+        f"--num-gpus={recipe.gpus.total}",
+        f"--num-cpus={recipe.gpus.total + recipe.gpus.generating + EXTRA_RAY_CPUS}",
+        *(f"--{port}=0" for port in ANY_FREE_PORT),
+    ]
+    return Cluster(address=f"http://127.0.0.1:{recipe.ray.dashboard_port}", start=start)
+
+
+def _notes(recipe: Recipe, model: ModelSource) -> list[str]:
+    notes = []
+    if model.folder is None:
+        notes.append(
+            f"{model.name} is not downloaded, so its model flags come from recorded architecture values. "
+            "A launch downloads it and reads its own config.json."
+        )
+    if step := saved_step(recipe, RunDir(recipe.run_dir)):
+        notes.append(f"Resumes from its checkpoint after step {step}.")
+    elif converted := converted_checkpoint(recipe):
+        notes.append(f"Starts from the converted checkpoint in {converted}.")
+    else:
+        absent = f", since {recipe.model.converted} does not exist" if recipe.model.converted else ""
+        notes.append(f"Starts from the Hugging Face weights{absent}.")
+    if recipe.data.eval and (late := recipe.steps % recipe.eval_every):
+        notes.append(f"The last evaluation is after step {recipe.steps - late}; eval.every decides that.")
+    if recipe.parallel.tokens_per_gpu * recipe.parallel.cp <= recipe.rollout.max_tokens:
+        notes.append("The longest answers exceed parallel.tokens_per_gpu x parallel.cp, and may run out of memory.")
+    if _resume_samples_reference(recipe):
+        notes.append("With a KL term and no colocation, this run cannot be resumed once it stops.")
+    if recipe.ray.address:
+        notes.append("The cluster needs this package, the same paths, and any secrets in its own environment.")
+    return notes

@@ -1,0 +1,1 @@
+"""Figures that say how a run is doing."""

@@ -1,0 +1,1 @@
+"""Check a plan, and run it."""

@@ -1,0 +1,28 @@
+"""What this machine offers, whatever the recipe."""
+
+import os
+import platform
+
+import psutil
+
+from rl_train_slime.engines.machine import gpu_count
+from rl_train_slime.engines.slime.checkouts import checkout_problems, megatron_home, slime_home
+from rl_train_slime.errors import noted_in
+from rl_train_slime.sandbox import BACKENDS, Limits, check_backend
+
+
+def describe_machine() -> str:
+    facts = {
+        "Python": platform.python_version(),
+        "Cores": str(len(os.sched_getaffinity(0))),
+        "Memory": f"{psutil.virtual_memory().total / 2**30:.0f} GiB",
+        "GPUs": str(gpu_count()),
+        "slime": " ".join(checkout_problems()) or f"{slime_home()}, with {megatron_home()}",
+        "W&B": "on" if os.environ.get("WANDB_API_KEY") else "off, since WANDB_API_KEY is not set",
+    }
+    for backend in BACKENDS:
+        problems: list[str] = []
+        with noted_in(problems):
+            check_backend(Limits(backend=backend))
+        facts[f"Sandbox {backend}"] = " ".join(problems) or "works"
+    return "\n".join(f"{name + ':':20}{fact}" for name, fact in facts.items())

@@ -1,0 +1,52 @@
+"""Kernel features that Python 3.11 has no functions for."""
+
+import ctypes
+import fcntl
+import os
+import signal
+import socket
+import struct
+from pathlib import Path
+
+PR_SET_PDEATHSIG = 1
+PR_SET_CHILD_SUBREAPER = 36
+CLONE_NEWUSER = 0x10000000
+CLONE_NEWNET = 0x40000000
+SIOCSIFFLAGS = 0x8914
+IFF_UP = 0x1
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def adopt_orphans() -> None:
+    """Descendants that lose their parent become our children, so that we can still find and end them."""
+    _libc.prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def terminate_with_parent() -> None:
+    _libc.prctl(PR_SET_PDEATHSIG, int(signal.SIGTERM), 0, 0, 0)
+
+
+def enter_loopback_namespace() -> bool:
+    """Move this single-threaded process to a network that has only loopback, if the kernel lets it."""
+    # Some hosts grant the namespace and then refuse to set it up, with no way back, so a child tries first.
+    child = os.fork()
+    if child == 0:
+        os._exit(0 if _unshare_network() else 1)
+    return os.waitpid(child, 0)[1] == 0 and _unshare_network()
+
+
+def _unshare_network() -> bool:
+    user, group = os.geteuid(), os.getegid()
+    try:
+        if _libc.unshare(CLONE_NEWNET) != 0:
+            if _libc.unshare(CLONE_NEWUSER | CLONE_NEWNET) != 0:
+                return False
+            Path("/proc/self/setgroups").write_text("deny")
+            Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
+            Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
+        with socket.socket() as control:
+            fcntl.ioctl(control, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,124 @@
+"""Does this machine, or the cluster to join, have what the run needs?"""
+
+import contextlib
+import math
+import os
+import shutil
+import socket
+from pathlib import Path
+
+import httpx
+import psutil
+
+from rl_train_slime.engines.machine import gpu_count
+from rl_train_slime.errors import UserError
+from rl_train_slime.models.architecture import read_architecture
+from rl_train_slime.models.source import ModelSource
+from rl_train_slime.recipes import Recipe
+
+GB = 10**9
+# Bytes a parameter: fp32 weights and Adam's two moments, and for slime a bf16 copy as well.
+CHECKPOINT_BYTES = {"slime": 14, "local": 12}
+CPU_TRAINING_BYTES = 16
+FROZEN_BYTES = 4
+DOWNLOAD_BYTES = 2
+CLUSTER_SECONDS = 20
+WITHOUT_GPUS = (
+    "Add --rehearse to try this launch on the CPU, or run `bash scripts/quickstart.sh` to train a small model."
+)
+
+
+def gpu_problems(recipe: Recipe) -> list[str]:
+    if recipe.engine == "local":
+        if recipe.local.device == "cuda" and (found := gpu_count()) < recipe.gpus.train:
+            return [f"local.device=cuda needs {recipe.gpus.train} GPU(s) (gpus.train), and this machine has {found}."]
+        return []
+    place = f"the Ray cluster at {recipe.ray.address}" if recipe.ray.address else "this machine"
+    found = _cluster_gpus(recipe.ray.address) if recipe.ray.address else gpu_count()
+    if found >= recipe.gpus.total:
+        return []
+    remedy = "Change the gpus and parallel keys to fit." if found else WITHOUT_GPUS
+    return [f"The recipe needs {recipe.gpus.total} GPUs, and {place} has {found or 'none'}. {remedy}"]
+
+
+def _cluster_gpus(address: str) -> int:
+    token = os.environ.get("RAY_AUTH_TOKEN")
+    headers = {"Authorization": f"Bearer {token}"} if token else {}
+    try:
+        with httpx.Client(timeout=CLUSTER_SECONDS, headers=headers, trust_env=False) as client:
+            reply = client.get(f"{address.rstrip('/')}/api/v0/nodes", params={"limit": 10_000})
+        nodes = reply.raise_for_status().json()["data"]["result"]["result"]
+        return int(sum(node["resources_total"].get("GPU", 0) for node in nodes if node["state"] == "ALIVE"))
+    except (httpx.HTTPError, httpx.InvalidURL, ValueError, KeyError, TypeError) as error:
+        reason = str(error).partition("\n")[0]
+        raise UserError(f"No Ray dashboard answers at ray.address {address} ({reason}).") from None
+
+
+def port_problems(recipe: Recipe) -> list[str]:
+    if recipe.engine == "local" or recipe.ray.address:
+        return []
+    if recipe.ray.port == recipe.ray.dashboard_port:
+        return ["ray.port and ray.dashboard_port must differ."]
+    return [
+        f"Port {port} is in use. Set {key} to a free one, or join the cluster that holds it with ray.address."
+        for key, port in (("ray.port", recipe.ray.port), ("ray.dashboard_port", recipe.ray.dashboard_port))
+        if not _is_free(port)
+    ]
+
+
+def _is_free(port: int) -> bool:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind(("127.0.0.1", port))
+        except OSError:
+            return False
+    return True
+
+
+def parameter_count(model: ModelSource) -> int:
+    """An estimate, or 0 for a family that we cannot size before its weights are here."""
+    with contextlib.suppress(UserError):
+        return read_architecture(model.config, model.name).parameters
+    weights = model.folder.glob("*.safetensors") if model.folder else ()
+    return sum(file.stat().st_size for file in weights if file.exists()) // DOWNLOAD_BYTES
+
+
+def memory_problems(recipe: Recipe, model: ModelSource) -> list[str]:
+    """For the local engine on a CPU, where the kernel would otherwise end the run without a word."""
+    needed = parameter_count(model) * (FROZEN_BYTES if recipe.local.lora_rank else CPU_TRAINING_BYTES)
+    if needed <= (memory := psutil.virtual_memory().total):
+        return []
+    return [
+        f"Training {model.name} on the CPU takes at least {needed / GB:.0f} GB of memory, and this machine has "
+        f"{memory / GB:.0f} GB. Choose a smaller model.path, or set local.lora_rank."
+    ]
+
+
+def disk_problems(recipe: Recipe, model: ModelSource, steps_done: int) -> list[str]:
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    folder = _nearest_existing(recipe.run_dir)
+    if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
+        return [f"run.dir cannot be made, because {folder} is not a folder that you can write to."]
+    problems = []
+    parameters = parameter_count(model)
+    saves = math.ceil((recipe.steps - steps_done) / recipe.save_every)
+    only_adapters = recipe.engine == "local" and recipe.local.lora_rank
+    each = 0 if only_adapters else parameters * CHECKPOINT_BYTES[recipe.engine]
+    if saves * each > (free := shutil.disk_usage(folder).free):
+        problems.append(
+            f"{saves} checkpoint(s) of about {each / GB:.1f} GB need {saves * each / GB:.0f} GB, and {folder} has "
+            f"{free / GB:.0f} GB free. Move run.dir, or save less often with train.saves or train.save_every."
+        )
+    cache = _nearest_existing(Path(HF_HUB_CACHE))
+    download = parameters * DOWNLOAD_BYTES if model.on_hub and model.missing_files() else 0
+    if download > (free := shutil.disk_usage(cache).free):
+        problems.append(
+            f"{model.name} is {download / GB:.0f} GB, and {cache} has {free / GB:.0f} GB free. Set HF_HOME."
+        )
+    return problems
+
+
+def _nearest_existing(path: Path) -> Path:
+    return next(folder for folder in (path, *path.parents) if os.path.exists(folder))  # noqa: PTH110 (never raises)

@@ -1,0 +1,60 @@
+"""Plan a recipe on its engine, and find what is wrong with it on any machine."""
+
+import sys
+
+from rl_train_slime.engines.local import plan as local
+from rl_train_slime.engines.plan import Plan
+from rl_train_slime.engines.slime import plan as slime
+from rl_train_slime.engines.slime.checkouts import checkout_problems
+from rl_train_slime.engines.slime.checkpoints import saved_step as saved_slime_step
+from rl_train_slime.engines.slime.flag_table import flag_problems, recorded_table
+from rl_train_slime.engines.slime.parser import ask_parser
+from rl_train_slime.errors import UserError, refuse_if_any
+from rl_train_slime.models.source import ModelSource, find_model
+from rl_train_slime.recipes import Recipe
+from rl_train_slime.runs import RunDir
+
+
+def dry_run(recipe: Recipe) -> Plan:
+    """The plan, once it has passed every check that needs neither the data nor the hardware."""
+    model = find_model(recipe.model.path)
+    # The table answers at once and slime's parser takes many seconds, so the parser only gets the last word.
+    doubted = recipe.engine == "slime" and flag_problems(recipe.slime, recorded_table()) and not checkout_problems()
+    refuse_if_any(
+        "This recipe cannot run:", plan_problems(recipe, model, parser_python=sys.executable if doubted else None)
+    )
+    return make_plan(recipe, model, sys.executable)
+
+
+def make_plan(recipe: Recipe, model: ModelSource, python: str) -> Plan:
+    if recipe.engine == "local":
+        return local.make_plan(recipe, model.location, python)
+    return slime.make_plan(recipe, model, python)
+
+
+def saved_step(recipe: Recipe) -> int:
+    find = local.saved_step if recipe.engine == "local" else saved_slime_step
+    return find(recipe, RunDir(recipe.run_dir))
+
+
+def plan_problems(recipe: Recipe, model: ModelSource, *, parser_python: str | None = None) -> list[str]:
+    """`parser_python` is an interpreter in which to ask slime's own parser, rather than the recorded table."""
+    problems = []
+    if recipe.answers_per_step % recipe.train.optimizer_steps:
+        problems.append(
+            f"train.optimizer_steps ({recipe.train.optimizer_steps}) must divide a step's {recipe.answers_per_step} "
+            "answers (rollout.prompts x rollout.samples), or some would never be trained on."
+        )
+    if recipe.engine == "local":
+        return problems + local.problems(recipe)
+    if parser_python is None:
+        return problems + slime.problems(recipe, model)
+    try:
+        plan = slime.make_plan(recipe, model, parser_python)
+        report = ask_parser(parser_python, plan.argv[2:], plan.env, model.config)
+    except UserError as error:
+        return problems + slime.problems(recipe, model) + [str(error)]
+    # A parser that stops at a bad value has not shown all its flags yet.
+    table = report.table if report.parsed else {**recorded_table(), **report.table}
+    # Ours name the recipe key to change, so slime's own complaints count only where we have none.
+    return problems + slime.problems(recipe, model, table) or report.problems

@@ -1,0 +1,82 @@
+"""Find every reason that a launch would fail, before anything starts."""
+
+import sys
+from dataclasses import dataclass
+
+from rl_train_slime.data.rows import Row, read_rows
+from rl_train_slime.engines.local.plan import gpus_used
+from rl_train_slime.engines.machine import gpu_count
+from rl_train_slime.engines.slime.checkouts import checkout_problems
+from rl_train_slime.errors import UserError, noted_in, refuse_if_any
+from rl_train_slime.launch import machine_checks
+from rl_train_slime.launch.planning import plan_problems
+from rl_train_slime.launch.resume import resume_step
+from rl_train_slime.models.source import ModelSource, describe_missing, find_model
+from rl_train_slime.recipes import Recipe
+from rl_train_slime.rewards import check_ready
+from rl_train_slime.runs import Split
+
+HEADING = "This launch cannot start:"
+
+
+@dataclass(frozen=True)
+class Checked:
+    model: ModelSource
+    data: dict[Split, list[Row]]
+
+
+def preflight(recipe: Recipe) -> Checked:
+    problems: list[str] = []
+    with noted_in(problems):
+        problems += machine_checks.gpu_problems(recipe)
+    missing_checkouts = checkout_problems() if recipe.engine == "slime" else []
+    problems += missing_checkouts + machine_checks.port_problems(recipe) + reward_problems(recipe)
+    data = read_data(recipe, problems)
+    try:
+        model = find_model(recipe.model.path)
+    except UserError as error:
+        refuse_if_any(HEADING, [*problems, str(error)])
+        raise
+    # slime's imports are slow, and fail without a GPU for reasons that would only distract.
+    can_parse = recipe.engine == "slime" and not missing_checkouts and gpu_count() > 0
+    problems += plan_problems(recipe, model, parser_python=sys.executable if can_parse else None)
+    problems += storage_problems(recipe, model, data)
+    if not model.on_hub and (missing := model.missing_files()):
+        problems.append(describe_missing(model, missing))
+    if recipe.engine == "local" and not gpus_used(recipe):
+        problems += machine_checks.memory_problems(recipe, model)
+    refuse_if_any(HEADING, problems)
+    return Checked(model, data)
+
+
+def reward_problems(recipe: Recipe) -> list[str]:
+    problems: list[str] = []
+    for reward in dict.fromkeys([recipe.reward, recipe.eval_reward]):
+        with noted_in(problems):
+            check_ready(reward, recipe.sandbox.limits)
+    return problems
+
+
+def read_data(recipe: Recipe, problems: list[str]) -> dict[Split, list[Row]]:
+    sources: dict[Split, str | None] = {"train": recipe.data.train, "eval": recipe.data.eval}
+    as_asserts = "oci" in (recipe.reward, recipe.eval_reward)
+    data = {}
+    for split, source in sources.items():
+        try:
+            if source:
+                data[split] = read_rows(source, as_asserts=as_asserts, system_prompt=recipe.data.system_prompt)
+        except UserError as error:
+            problems.append(f"data.{split}: {error}")
+    if "train" in data and len(data["train"]) < recipe.rollout.prompts:
+        problems.append(
+            f"data.train has {len(data['train'])} rows, fewer than rollout.prompts ({recipe.rollout.prompts})."
+        )
+    return data
+
+
+def storage_problems(recipe: Recipe, model: ModelSource, data: dict[Split, list[Row]]) -> list[str]:
+    problems: list[str] = []
+    step = 0
+    with noted_in(problems):
+        step = resume_step(recipe, data)
+    return problems + machine_checks.disk_problems(recipe, model, step)

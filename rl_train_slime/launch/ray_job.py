@@ -1,0 +1,95 @@
+"""Submit a plan's trainer to Ray, print its log, and exit with its status. SIGTERM stops the job.
+
+This runs as a script in the trainer's environment, which has the cluster's version of Ray. `ray job submit`
+will not do: it quotes arguments for Windows and then hands them to a POSIX shell.
+Usage: ray_job.py ADDRESS PLAN.json
+"""
+
+import asyncio
+import contextlib
+import json
+import shlex
+import signal
+import sys
+import time
+import uuid
+from pathlib import Path
+from typing import Any
+
+PATIENCE_SECONDS = 120
+STOP_SECONDS = 40
+
+
+async def patiently(call: Any, *args: Any, **kwargs: Any) -> Any:
+    """A new cluster's job agent starts after its dashboard, and a busy dashboard can drop a request."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while True:
+        try:
+            return call(*args, **kwargs)
+        except (RuntimeError, OSError):
+            if time.monotonic() > deadline:
+                raise
+            await asyncio.sleep(2)
+
+
+async def follow(client: Any, job: str) -> int:
+    printed = 0
+    while True:
+        # Each connection sends the log from its start. Losing one must not end a run of days.
+        received = 0
+        with contextlib.suppress(Exception):
+            async for text in client.tail_job_logs(job):
+                print(text[max(0, printed - received) :], end="", flush=True)
+                received += len(text)
+                printed = max(printed, received)
+        info = await patiently(client.get_job_info, job)
+        if info.status.is_terminal():
+            break
+        await asyncio.sleep(2)
+    if info.status == "SUCCEEDED":
+        return 0
+    reason = (info.message or "").partition(", last available logs")[0]
+    print(f"The Ray job ended as {info.status}. {reason}")
+    code = info.driver_exit_code or 1
+    return code if code > 0 else 128 - code
+
+
+def stop(client: Any, job: str) -> None:
+    deadline = time.monotonic() + STOP_SECONDS
+    try:
+        client.stop_job(job)
+        while not client.get_job_status(job).is_terminal() and time.monotonic() < deadline:
+            time.sleep(0.5)
+    except (RuntimeError, OSError):
+        print(f"Ray did not confirm that the job {job} has stopped.")
+
+
+async def main(address: str, plan_file: str) -> int:
+    from ray.job_submission import JobSubmissionClient
+
+    plan = json.loads(Path(plan_file).read_text(encoding="utf-8"))
+    job = f"rl-train-{uuid.uuid4().hex[:12]}"
+    client = await patiently(JobSubmissionClient, address)
+    # Paths in users' own flags are relative to where they launched.
+    entrypoint = f"cd {shlex.quote(str(Path.cwd()))} && exec {shlex.join(plan['argv'])}"
+    submission = {"entrypoint": entrypoint, "submission_id": job, "runtime_env": {"env_vars": plan["env"]}}
+
+    async def submit_and_follow() -> int:
+        await patiently(client.submit_job, **submission)
+        print(f"Submitted the job {job} to {address}", flush=True)
+        return await follow(client, job)
+
+    running = asyncio.create_task(submit_and_follow())
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, running.cancel)
+    try:
+        return await running
+    except asyncio.CancelledError:
+        stop(client, job)
+        return 128 + signal.SIGTERM
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(asyncio.run(main(*sys.argv[1:])))
+    except (RuntimeError, OSError) as error:
+        sys.exit(f"Ray does not answer, so the job's state is unknown: {error}")

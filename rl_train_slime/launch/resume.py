@@ -1,0 +1,61 @@
+"""May this launch use that run directory?"""
+
+import contextlib
+import fcntl
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
+
+from rl_train_slime.data.rows import Row
+from rl_train_slime.errors import UserError, refuse_if_any
+from rl_train_slime.launch.planning import saved_step
+from rl_train_slime.recipes import Recipe
+from rl_train_slime.recipes.loader import differences
+from rl_train_slime.runs import RunDir, Split
+
+# These change how long or where a run goes on, not what it learns. The data is compared by content.
+MAY_CHANGE = (
+    *("name", "description", "run.dir", "run.wandb_project", "data.train", "data.eval"),
+    *("train.steps", "train.total_prompts", "train.saves", "train.save_every", "eval.times", "eval.every"),
+    *("ray.*", "env.*", "gpus.memory_share", "gpus.nvls", "parallel.tokens_per_gpu", "local.device", "sandbox.backend"),
+    *("slime.sglang-*", "slime.*wandb*", "slime.rollout-external-engine-addrs"),
+)
+
+
+def resume_step(recipe: Recipe, data: Mapping[Split, list[Row]]) -> int:
+    """The step after which the run goes on, or 0 for a new run."""
+    run = RunDir(recipe.run_dir)
+    if not run.recipe_file.exists():
+        ours = (run.checkpoints, run.model, run.data_file("train").parent, run.metrics_file, run.summary_file)
+        if taken := [path.name for path in ours if path.exists()]:
+            raise UserError(f"{run.path} is not one of our runs, but holds {', '.join(taken)}. Choose another run.dir.")
+        return 0
+    stored = run.read_recipe()
+    step = saved_step(stored.model_copy(update={"run": recipe.run}))
+    if step == 0 and not run.summary_file.exists():
+        return 0
+    changes = [
+        f"{key} was {old!r}, and is now {new!r}."
+        for key, (old, new) in differences(stored, recipe).items()
+        if not any(fnmatchcase(key, pattern) for pattern in MAY_CHANGE)
+    ]
+    changes += [
+        f"data.{split} has other rows than {run.data_file(split)}."
+        for split, rows in data.items()
+        if run.data_file(split).exists() and run.rows(split) != rows
+    ]
+    if step > recipe.steps:
+        changes.append(f"It has already trained {step} steps, more than this recipe's {recipe.steps}.")
+    refuse_if_any(f"{run.path} holds a different run. Choose another run.dir, or undo the changes:", changes)
+    return step
+
+
+@contextlib.contextmanager
+def locked(run: RunDir) -> Iterator[int]:
+    """Keep other launches out. The lock lasts while any process holds the descriptor that this yields."""
+    run.path.mkdir(parents=True, exist_ok=True)
+    with (run.path / ".lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"Another launch is using {run.path}. Stop it, or choose another run.dir.") from None
+        yield lock.fileno()

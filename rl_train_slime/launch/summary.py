@@ -1,0 +1,53 @@
+"""What a finished run achieved."""
+
+from dataclasses import asdict
+from typing import Any
+
+from rl_train_slime.errors import UserError
+from rl_train_slime.files import write_json
+from rl_train_slime.recipes import Recipe
+from rl_train_slime.runs import FORMAT_VERSION, RunDir
+
+
+def write_summary(run: RunDir, recipe: Recipe) -> dict[str, Any]:
+    rows = run.metrics()
+    if not rows or rows[-1]["step"] != recipe.steps:
+        raise UserError(
+            f"The trainer ended without an error, but never reported step {recipe.steps}. See {run.log_file}"
+        )
+    evaluations = run.evaluations()
+    before = next((result for result in evaluations if result.step == 0), None)
+    after = next((result for result in reversed(evaluations) if result.step > 0), None)
+    summary = {
+        "format_version": FORMAT_VERSION,
+        "steps": recipe.steps,
+        "eval_before": before and before.pass_rate,
+        "eval_after": after and after.pass_rate,
+        "before": before and asdict(before),
+        "after": after and asdict(after),
+        "steps_with_signal": sum(row["no_signal"] < 1 for row in rows),
+        "model": str(run.model if recipe.engine == "local" else run.checkpoints),
+    }
+    write_json(run.summary_file, summary)
+    return summary
+
+
+def describe(summary: dict[str, Any]) -> str:
+    lines = [f"\nTrained {summary['steps']} steps."]
+    if not summary["steps_with_signal"]:
+        lines.append("Warning: all answers to each prompt got the same reward, so the model had nothing to learn from.")
+    results = [result for result in (summary["before"], summary["after"]) if result]
+    if results:
+        lines += [
+            f"Held-out problems, {results[0]['answers']} answers:",
+            f"  {'':10} {'pass rate (95% interval)':26} {'finished its code block':25} passed when finished",
+            *map(_evaluation_line, results),
+        ]
+    return "\n".join([*lines, f"The model is in {summary['model']}"])
+
+
+def _evaluation_line(result: dict[str, Any]) -> str:
+    when = f"step {result['step']}" if result["step"] else "before"
+    rate = f"{result['pass_rate']:.1%} ({result['low']:.1%} to {result['high']:.1%})"
+    finished = result["pass_rate_when_answered"]
+    return f"  {when:10} {rate:26} {result['answered']:<25.1%} {'-' if finished is None else format(finished, '.1%')}"

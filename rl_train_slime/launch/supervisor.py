@@ -1,0 +1,157 @@
+"""The process that runs a plan: services, Ray, then the trainer. Everything that it starts ends with it.
+
+It is apart from the launcher so that it can clean up even when the launcher is killed.
+Usage: supervisor RUN_DIR LAUNCHER_PID [loopback-only]
+"""
+
+import contextlib
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import httpx
+
+from rl_train_slime.engines.plan import Cluster, Plan
+from rl_train_slime.errors import UserError
+from rl_train_slime.launch import linux
+from rl_train_slime.launch.processes import Child, end_descendants, reap_orphans
+from rl_train_slime.runs import RunDir
+
+READY_SECONDS = 900
+POLL_SECONDS = 0.5
+JOB_STOP_SECONDS = 60
+LOG_LINES_SHOWN = 15
+RAY_JOB = Path(__file__).with_name("ray_job.py")
+
+
+class Stopped(Exception):
+    """A signal asked us to stop."""
+
+
+class Supervisor:
+    def __init__(self, run: RunDir) -> None:
+        self.run = run
+        self.plan = Plan.model_validate_json(run.plan_file.read_bytes())
+        # RAY_ADDRESS would send the job to some other cluster than the plan's.
+        inherited = {
+            name: value for name, value in os.environ.items() if name not in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS")
+        }
+        self.env = inherited | self.plan.env
+        self.services: dict[str, Child] = {}
+        self.trainer: Child | None = None
+        self.ray_folder: Path | None = None
+        self.stop_signal = 0
+
+    def request_stop(self, number: int, frame: object) -> None:
+        self.stop_signal = number
+
+    def supervise(self) -> int:
+        status = 1
+        try:
+            status = self._train()
+        except Stopped:
+            say("Stopping the run...")
+            status = 128 + self.stop_signal
+        except (UserError, OSError) as error:
+            say(str(error))
+        finally:
+            self._clean_up(keep_ray_logs=status != 0 and not self.stop_signal)
+        return status
+
+    def _train(self) -> int:
+        ready_urls = {service.name: service.ready_url for service in self.plan.services}
+        for service in self.plan.services:
+            self._start_service(service.name, service.argv, service.env)
+        if self.plan.ray and self.plan.ray.start:
+            self._start_ray(self.plan.ray.start)
+            ready_urls["ray"] = f"{self.plan.ray.address}/api/version"
+        for name, url in ready_urls.items():
+            self._wait_until_ready(name, url)
+        argv = self._submission(self.plan.ray) if self.plan.ray else self.plan.argv
+        self.trainer = Child(argv, self.env, self.run.log_file, echo=True)
+        while (status := self.trainer.process.poll()) is None:
+            self._pause()
+        if status == -signal.SIGKILL:
+            say("The trainer was killed, most likely because memory ran out.")
+        return status if status >= 0 else 128 - status
+
+    def _start_service(self, name: str, argv: Sequence[str], env: Mapping[str, str]) -> None:
+        say(f"Starting {name}...")
+        self.services[name] = Child(argv, self.env | dict(env), self.run.path / f"{name}.log")
+
+    def _start_ray(self, argv: Sequence[str]) -> None:
+        # Ray's sockets live here, and a socket's path is limited to 107 bytes, which run.dir or TMPDIR can pass.
+        parent = tempfile.gettempdir() if len(tempfile.gettempdir()) < 16 else "/tmp"
+        self.ray_folder = Path(tempfile.mkdtemp(prefix="rl-ray-", dir=parent))
+        self._start_service("ray", [*argv, f"--temp-dir={self.ray_folder}"], {})
+
+    def _submission(self, cluster: Cluster) -> list[str]:
+        return [self.plan.argv[0], "-P", str(RAY_JOB), cluster.address, str(self.run.plan_file)]
+
+    def _wait_until_ready(self, name: str, url: str) -> None:
+        deadline = time.monotonic() + READY_SECONDS
+        with httpx.Client(timeout=5, trust_env=False) as client:
+            while time.monotonic() < deadline:
+                self._pause()
+                with contextlib.suppress(httpx.HTTPError):
+                    if not client.get(url).is_server_error:
+                        return
+        raise UserError(f"{name} was not ready after {READY_SECONDS} seconds. {_log_ending(self.services[name])}")
+
+    def _pause(self) -> None:
+        """Wait a moment, and raise if the run cannot go on."""
+        time.sleep(POLL_SECONDS)
+        if self.stop_signal:
+            raise Stopped
+        for name, service in self.services.items():
+            if (status := service.process.poll()) is not None:
+                service.drain()
+                raise UserError(f"{name} ended with status {status}. {_log_ending(service)}")
+        reap_orphans(self._children())
+
+    def _children(self) -> list[Child]:
+        return [*self.services.values(), *filter(None, [self.trainer])]
+
+    def _clean_up(self, *, keep_ray_logs: bool) -> None:
+        if self.trainer:
+            self.trainer.stop(JOB_STOP_SECONDS)
+        end_descendants()
+        for child in self._children():
+            child.drain()
+        if self.ray_folder and keep_ray_logs:
+            say(f"Ray's own logs are in {self.ray_folder}/session_latest/logs")
+        elif self.ray_folder:
+            shutil.rmtree(self.ray_folder, ignore_errors=True)
+
+
+def say(message: str) -> None:
+    with contextlib.suppress(OSError):
+        print(message, file=sys.stderr, flush=True)
+
+
+def _log_ending(child: Child) -> str:
+    lines = child.log.read_text(errors="replace").splitlines() if child.log.exists() else []
+    return "\n".join([f"The end of {child.log}:", *lines[-LOG_LINES_SHOWN:]])
+
+
+def main(run_dir: str, launcher_pid: str, *options: str) -> int:
+    supervisor = Supervisor(RunDir(Path(run_dir)))
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, supervisor.request_stop)
+    if "loopback-only" in options:
+        if linux.enter_loopback_namespace():
+            say("Running in a network namespace that has only loopback.")
+        else:
+            say("This host allows no network namespace, so only Ray's and slime's settings keep the run on loopback.")
+    linux.adopt_orphans()
+    linux.terminate_with_parent()
+    return supervisor.supervise() if os.getppid() == int(launcher_pid) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

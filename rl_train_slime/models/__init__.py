@@ -1,0 +1,1 @@
+"""Model families, and where a model's files are."""

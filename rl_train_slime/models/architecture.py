@@ -1,0 +1,111 @@
+"""Read a Hugging Face config.json, and refuse whatever Megatron would compute differently."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from rl_train_slime.errors import UserError, refuse_if_any
+from rl_train_slime.models.families import FAMILIES, Family
+
+# slime only switches Llama 3's scaling on or off; these are the values that Megatron then uses.
+LLAMA3_SCALING = {"factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    family: Family
+    layers: int
+    hidden: int
+    feed_forward: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocabulary: int
+    norm_epsilon: float
+    rotary_base: int
+    rotary_share: float
+    llama3_scaling: bool
+    qkv_bias: bool
+    tied_embeddings: bool
+    context: int | None
+
+    @property
+    def parameters(self) -> int:
+        """The count without norms and biases, for estimates of size."""
+        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
+        embeddings = self.vocabulary * (1 if self.tied_embeddings else 2)
+        return self.hidden * (self.layers * (attention + 3 * self.feed_forward) + embeddings)
+
+
+def read_architecture(config: Mapping[str, Any], model: str) -> Architecture:
+    family = _family(config, model)
+    rope = _rope(config)
+    refuse_if_any(f"slime cannot train {model} correctly (engine=local may):", _unsupported(config, family, rope))
+
+    def size(key: str, default: int | None = None) -> int:
+        value = default if config.get(key) is None else config[key]
+        if type(value) is not int or value < 1:
+            raise UserError(f"The config.json of {model} needs a positive whole number for '{key}', not {value!r}.")
+        return value
+
+    heads = size("num_attention_heads")
+    return Architecture(
+        family=family,
+        layers=size("num_hidden_layers"),
+        hidden=size("hidden_size"),
+        feed_forward=size("intermediate_size"),
+        heads=heads,
+        kv_heads=size("num_key_value_heads", heads),
+        head_dim=size("head_dim", family.head_dim or size("hidden_size") // heads),
+        vocabulary=size("vocab_size"),
+        norm_epsilon=config.get("rms_norm_eps", family.norm_epsilon),
+        rotary_base=int(rope["rope_theta"]),
+        rotary_share=rope.get("partial_rotary_factor") or family.rotary_share,
+        llama3_scaling=rope["rope_type"] == "llama3",
+        qkv_bias=bool(config.get("attention_bias", True)) if family.qkv_bias is None else family.qkv_bias,
+        tied_embeddings=bool(config.get("tie_word_embeddings", False)),
+        context=size("max_position_embeddings") if config.get("max_position_embeddings") else None,
+    )
+
+
+def _family(config: Mapping[str, Any], model: str) -> Family:
+    model_type = str(config.get("model_type"))
+    if model_type not in FAMILIES:
+        supported = ", ".join(f"{family.name} ({family.model_type})" for family in FAMILIES.values())
+        raise UserError(
+            f"{model} is of the family '{model_type}'. The slime engine supports {supported}. "
+            "Use one of those, or set engine=local."
+        )
+    return FAMILIES[model_type]
+
+
+def _rope(config: Mapping[str, Any]) -> dict[str, Any]:
+    """transformers 5 nests the rotary settings that transformers 4 kept apart."""
+    rope = {"rope_theta": config.get("rope_theta", 10000), "partial_rotary_factor": config.get("partial_rotary_factor")}
+    for key in ("rope_parameters", "rope_scaling"):
+        if isinstance(config.get(key), dict):
+            rope |= config[key]
+    return {"rope_type": rope.get("type", "default")} | rope
+
+
+def _unsupported(config: Mapping[str, Any], family: Family, rope: Mapping[str, Any]) -> list[str]:
+    found = []
+    if config.get("quantization_config"):
+        found.append("It is quantized.")
+    if config.get("hidden_act", "silu") != "silu":
+        found.append(f"Its hidden_act is '{config['hidden_act']}', not 'silu'.")
+    if config.get("use_sliding_window"):
+        found.append("It uses sliding-window attention.")
+    if config.get("mlp_bias") or (config.get("attention_bias") and family.qkv_bias is False):
+        found.append("It has biases (mlp_bias or attention_bias) that slime's loader would drop.")
+    if not isinstance(rope["rope_theta"], int | float) or rope["rope_theta"] % 1:
+        found.append(f"Its rope_theta is {rope['rope_theta']!r}, and Megatron takes only whole numbers.")
+    if rope["rope_type"] == "llama3":
+        found += [
+            f"Its rope scaling has {key} {rope.get(key)}, but slime always uses {value}."
+            for key, value in LLAMA3_SCALING.items()
+            if rope.get(key) != value
+        ]
+    elif rope["rope_type"] != "default":
+        found.append(f"It uses '{rope['rope_type']}' rope scaling, which slime would ignore.")
+    return found

@@ -1,0 +1,122 @@
+"""Find a model's files: in a folder, in the Hugging Face cache, or on the hub."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rl_train_slime.errors import UserError
+from rl_train_slime.models.recorded import RECORDED_CONFIGS
+
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+MAX_CONFIG_BYTES = 16 << 20
+WANTED_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str
+    config: dict[str, Any]
+    folder: Path | None
+    """Where config.json was read. None means that the values are the recorded ones."""
+
+    @property
+    def location(self) -> str:
+        return str(self.folder or self.name)
+
+    @property
+    def on_hub(self) -> bool:
+        return not Path(self.name).expanduser().is_dir()
+
+    def missing_files(self) -> list[str]:
+        if self.folder is None:
+            return ["config.json"]
+        index = self.folder / "model.safetensors.index.json"
+        shards = set(_read_json(index).get("weight_map", {}).values()) if index.exists() else {"model.safetensors"}
+        missing = sorted(shard for shard in shards if not _is_whole(self.folder / shard))
+        if not any((self.folder / name).exists() for name in TOKENIZER_FILES):
+            missing.append("tokenizer.json")
+        return missing
+
+
+def find_model(name: str) -> ModelSource:
+    """Read the model's config. Only a hub model that is neither cached nor recorded needs the network."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        return _in_folder(name, folder.absolute())
+    if not HUB_ID.fullmatch(name):
+        raise UserError(f"model.path '{name}' is neither a folder nor a Hugging Face id.")
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        cached = try_to_load_from_cache(name, "config.json")
+    except ValueError as error:
+        raise _unreachable(name, error) from None
+    if isinstance(cached, str):
+        return _in_folder(name, Path(cached).parent)
+    if name in RECORDED_CONFIGS:
+        return ModelSource(name, RECORDED_CONFIGS[name], None)
+    return _download(name, ["config.json"])
+
+
+def fetch_model(model: ModelSource) -> ModelSource:
+    """The model with all its files on disk. A whole cached copy is used without asking the hub."""
+    if model.on_hub and model.missing_files():
+        model = _download(model.name, WANTED_FILES)
+    if missing := model.missing_files():
+        raise UserError(describe_missing(model, missing))
+    return model
+
+
+def describe_missing(model: ModelSource, missing: list[str]) -> str:
+    return f"The model in {model.location} has missing or truncated files: {', '.join(missing)}. Download it again."
+
+
+def _download(name: str, patterns: list[str]) -> ModelSource:
+    from huggingface_hub import snapshot_download
+
+    try:
+        folder = snapshot_download(name, allow_patterns=patterns)
+    except Exception as error:  # Its errors share no base class across the versions that we support.
+        raise _unreachable(name, error) from None
+    return _in_folder(name, Path(folder))
+
+
+def _unreachable(name: str, error: Exception) -> UserError:
+    reason = str(error).strip().partition("\n")[0]
+    return UserError(
+        f"model.path '{name}' is not a folder, and could not be fetched from Hugging Face ({reason}). "
+        "Check the name and the network, or set model.path to a folder."
+    )
+
+
+def _in_folder(name: str, folder: Path) -> ModelSource:
+    return ModelSource(name, _read_json(folder / "config.json"), folder)
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_CONFIG_BYTES:
+            raise UserError(f"{path} is larger than 16 MiB, the limit for a model's description.")
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}. model.path must be a Hugging Face model.") from None
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{path} must hold a JSON object.")
+    return value
+
+
+def _is_whole(weights: Path) -> bool:
+    """A safetensors file starts with its header's length, and the header says where the data ends."""
+    try:
+        with weights.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(min(length, MAX_CONFIG_BYTES)))
+        end: int = max(entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__")
+        return weights.stat().st_size >= 8 + length + end
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return False

@@ -1,0 +1,89 @@
+"""Recipes as flat `section.key` names, which is how users type them and how errors name them."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from rl_train_slime.errors import UserError, did_you_mean
+from rl_train_slime.recipes.schema import Recipe, Section
+
+OPEN_TABLES = ("slime", "env")
+
+
+def _annotations(section: type[Section], prefix: str = "") -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, field in section.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            found |= _annotations(field.annotation, f"{name}.")
+        elif prefix or name not in OPEN_TABLES:
+            found[prefix + name] = field.annotation
+    return found
+
+
+KEYS = _annotations(Recipe)
+
+
+def flatten(tables: Mapping[str, Any]) -> dict[str, Any]:
+    flat = {}
+    for name, value in tables.items():
+        if isinstance(value, dict):
+            flat |= {_spelling(f"{name}.{key}"): inner for key, inner in value.items()}
+        else:
+            flat[name] = value
+    return flat
+
+
+def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    tables: dict[str, Any] = {}
+    for key, value in flat.items():
+        section, dot, name = key.partition(".")
+        if dot:
+            tables.setdefault(section, {})[name] = value
+        else:
+            tables[key] = value
+    return tables
+
+
+def is_key(key: str) -> bool:
+    section, _, name = key.partition(".")
+    return key in KEYS or (section in OPEN_TABLES and bool(name))
+
+
+def unknown_key(key: str) -> str:
+    same_ending = [known for known in KEYS if known.endswith(f".{key}")]
+    return f"Unknown key '{key}'. {did_you_mean(key, same_ending or KEYS)}"
+
+
+def parse_override(override: str) -> tuple[str, Any]:
+    """Read KEY=VALUE. The key's type decides how, so `run.dir=2024` stays text."""
+    key, equals, text = override.partition("=")
+    if not equals:
+        raise UserError(f"Expected KEY=VALUE, such as train.steps=10, but got '{override}'.")
+    key = _spelling(key)
+    if key.startswith("slime."):
+        return key, _flag_value(text)
+    if key not in KEYS:
+        return key, text
+    if text == "":
+        return key, None
+    try:
+        return key, TypeAdapter(KEYS[key]).validate_python(text)
+    except ValidationError:
+        return key, text  # Validating the whole recipe reports it, together with any other mistake.
+
+
+def _spelling(key: str) -> str:
+    section, _, name = key.partition(".")
+    return f"slime.{name.lstrip('-').replace('_', '-')}" if section == "slime" else key
+
+
+def _flag_value(text: str) -> Any:
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+    return value if isinstance(value, list) else text

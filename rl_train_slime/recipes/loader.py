@@ -1,0 +1,113 @@
+"""Turn a recipe's name or file, and overrides, into a validated recipe."""
+
+import tomllib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from rl_train_slime.errors import UserError, did_you_mean, noted_in, refuse_if_any
+from rl_train_slime.recipes.keys import flatten, is_key, nest, parse_override, unknown_key
+from rl_train_slime.recipes.schema import Recipe
+from rl_train_slime.recipes.secrets import looks_secret
+from rl_train_slime.rewards import check_name
+from rl_train_slime.sandbox import BACKENDS
+
+SHIPPED = Path(__file__).parent
+MAX_RECIPE_BYTES = 1 << 20
+HEADING = "The recipe is not valid:"
+
+
+def shipped_names() -> list[str]:
+    return sorted(path.stem for path in SHIPPED.glob("*.toml"))
+
+
+def load_recipe(source: str, overrides: Sequence[str] = ()) -> Recipe:
+    """`source` is a shipped recipe's name or a TOML file; each override is KEY=VALUE."""
+    path = _find(source)
+    settings = {"name": "-".join(path.stem.split())} | flatten(_read_toml(path))
+    changes = dict(parse_override(override) for override in overrides)
+    if changes.get("model.path", settings.get("model.path")) != settings.get("model.path"):
+        # The file's converted checkpoint holds the file's model, and slime would load it without a word.
+        settings.pop("model.converted", None)
+    return validate(settings | changes)
+
+
+def replace(recipe: Recipe, changes: Mapping[str, Any]) -> Recipe:
+    return validate(settings_of(recipe) | dict(changes))
+
+
+def settings_of(recipe: Recipe) -> dict[str, Any]:
+    return flatten(recipe.model_dump())
+
+
+def differences(old: Recipe, new: Recipe) -> dict[str, tuple[Any, Any]]:
+    before, after = settings_of(old), settings_of(new)
+    return {key: (before.get(key), after.get(key)) for key in before | after if before.get(key) != after.get(key)}
+
+
+def validate(settings: Mapping[str, Any]) -> Recipe:
+    problems = [unknown_key(key) for key in settings if not is_key(key)]
+    problems += [_secret_problem(key) for key in settings if is_key(key) and looks_secret(key)]
+    refuse_if_any(HEADING, problems)
+    try:
+        recipe = Recipe.model_validate({"model": {}, "data": {}} | nest(settings))
+    except ValidationError as error:
+        refuse_if_any(HEADING, _describe(error, settings))
+        raise
+    refuse_if_any(HEADING, _cross_checks(recipe))
+    return recipe
+
+
+def _find(source: str) -> Path:
+    if source in shipped_names():
+        return SHIPPED / f"{source}.toml"
+    path = Path(source).expanduser()
+    if not path.is_file():
+        raise UserError(f"'{source}' is neither a shipped recipe nor a file. {did_you_mean(source, shipped_names())}")
+    return path
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > MAX_RECIPE_BYTES:
+        raise UserError(f"{path} is larger than 1 MiB, the limit for a recipe. Is it the right file?")
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text, which TOML requires. Save it as UTF-8.") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UserError(f"{path} is not valid TOML: {error}") from None
+
+
+def _secret_problem(key: str) -> str:
+    return (
+        f"{key} would put a secret into the plan, the log and the process list. "
+        "Export it in your shell instead; W&B reads WANDB_API_KEY."
+    )
+
+
+def _describe(error: ValidationError, settings: Mapping[str, Any]) -> list[str]:
+    problems: dict[str, str] = {}
+    for detail in error.errors():
+        key = ".".join(str(part) for part in detail["loc"][:2])
+        given = f", but got {settings[key]!r}" if key in settings else ""
+        problems.setdefault(key, f"{key}: {detail['msg']}{given}.")
+    return list(problems.values())
+
+
+def _cross_checks(recipe: Recipe) -> list[str]:
+    problems: list[str] = []
+    for reward in dict.fromkeys([recipe.reward, recipe.eval_reward]):
+        with noted_in(problems):
+            check_name(reward)
+    if recipe.sandbox.backend not in BACKENDS:
+        problems.append(f"Unknown sandbox.backend. {did_you_mean(recipe.sandbox.backend, BACKENDS)}")
+    if recipe.steps == 0:
+        problems.append(
+            f"train.total_prompts ({recipe.train.total_prompts}) is less than one step's "
+            f"rollout.prompts ({recipe.rollout.prompts}). Raise it, or set train.steps."
+        )
+    if recipe.data.eval and recipe.eval_reward == "coderm":
+        problems.append("A reward model gives no pass rate. Set eval.reward to a test reward, such as kodcode.")
+    return problems

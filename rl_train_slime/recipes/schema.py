@@ -1,0 +1,192 @@
+"""Every key that a recipe can set. docs/recipes.md describes them for users."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from rl_train_slime.sandbox import Limits
+
+Text = Annotated[str, Field(min_length=1)]
+Share = Annotated[float, Field(gt=0, le=1)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+Port = Annotated[int, Field(ge=1, le=65535)]
+FlagValue = bool | int | float | str | list[int | float | str]
+
+RUNS_FOLDER = Path("ckpt/code-rm")
+
+
+class Section(BaseModel):
+    # Strict, so that `true` is never read as the number 1.
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class Model(Section):
+    path: Text
+    """A Hugging Face id or folder."""
+    converted: Text | None = None
+    """A `torch_dist` copy of the same weights, which slime loads if it exists."""
+    thinking: bool = False
+    """The model reasons first, so a response with no `</think>` has no answer."""
+
+
+class Data(Section):
+    train: Text
+    """A JSONL file, or `bundled:train`."""
+    eval: Text | None = None
+    """Held-out rows in the same form. Without them there is no evaluation."""
+    system_prompt: Text | None = None
+    """Put before each prompt that has no system message of its own."""
+    shuffle: bool = True
+
+
+class Run(Section):
+    dir: Text | None = None
+    """Where the run is stored. The default is named after the main settings."""
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = 42
+    wandb_project: Text = "code-rm"
+
+
+class Rollout(Section):
+    prompts: PositiveInt = 8
+    """Prompts in each step."""
+    samples: Annotated[int, Field(ge=2)] = 8
+    """Answers to each prompt. GRPO learns from their differences, so one is not enough."""
+    max_tokens: PositiveInt = 2048
+    temperature: PositiveFloat = 0.8
+
+
+class Train(Section):
+    total_prompts: PositiveInt = 9000
+    steps: PositiveInt | None = None
+    """Rollouts in the run. The default is `total_prompts` over `rollout.prompts`."""
+    optimizer_steps: PositiveInt = 1
+    """Optimizer steps in each rollout."""
+    saves: PositiveInt = 10
+    save_every: PositiveInt | None = None
+    """Steps between checkpoints. The default spreads `saves` over the run."""
+    lr: PositiveFloat = 1e-6
+    lr_schedule: Literal["constant", "cosine", "linear"] = "constant"
+    clip_low: Share = 0.2
+    clip_high: PositiveFloat = 0.28
+    kl_coef: NonNegativeFloat = 0.0
+    """Weight of the k3 KL loss. At 0 no reference model is loaded."""
+    entropy_coef: NonNegativeFloat = 0.0
+    weight_decay: NonNegativeFloat = 0.1
+    adam_beta1: Decay = 0.9
+    adam_beta2: Decay = 0.98
+
+
+class Eval(Section):
+    reward: Text | None = None
+    """What decides whether a held-out answer passes. The default is the training reward."""
+    times: PositiveInt = 20
+    every: PositiveInt | None = None
+    """Steps between evaluations. The default spreads `times` over the run."""
+    samples: PositiveInt = 1
+    top_p: Share = 0.7
+
+
+class Gpus(Section):
+    train: PositiveInt = 1
+    rollout: PositiveInt = 1
+    """GPUs that generate. Unused when colocated, since the training GPUs do it."""
+    per_engine: PositiveInt = 1
+    """GPUs in each SGLang engine."""
+    colocate: bool = False
+    memory_share: Share | None = None
+    """The share of a GPU's memory that SGLang takes."""
+    nvls: bool = False
+    """Set NCCL_NVLS_ENABLE by whether this machine has NVLink."""
+
+    @property
+    def generating(self) -> int:
+        return self.train if self.colocate else self.rollout
+
+    @property
+    def total(self) -> int:
+        return self.train if self.colocate else self.train + self.rollout
+
+
+class Parallel(Section):
+    tp: PositiveInt = 1
+    pp: PositiveInt = 1
+    cp: PositiveInt = 1
+    tokens_per_gpu: PositiveInt = 4608
+    """Micro-batches are packed up to this many tokens on each GPU."""
+
+
+class Ray(Section):
+    address: Annotated[str, Field(pattern=r"^https?://[^@\s]+$")] | None = None
+    """The dashboard URL of a cluster to join. Without it the launcher starts its own."""
+    port: Port = 6379
+    dashboard_port: Port = 8265
+
+
+class Local(Section):
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    lora_rank: NonNegativeInt = 0
+    """0 trains every weight."""
+    micro_batch: PositiveInt = 4
+    """The most answers in one backward pass."""
+
+
+class Sandbox(Section):
+    cpu_seconds: PositiveFloat = Limits.cpu_seconds
+    memory_mb: PositiveInt = Limits.memory_mb
+    backend: Text = Limits.backend
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(cpu_seconds=self.cpu_seconds, memory_mb=self.memory_mb, backend=self.backend)
+
+
+class Recipe(Section):
+    name: Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
+    description: str = ""
+    engine: Literal["slime", "local"] = "slime"
+    reward: Text
+    model: Model
+    data: Data
+    run: Run = Run()
+    rollout: Rollout = Rollout()
+    train: Train = Train()
+    eval: Eval = Eval()
+    gpus: Gpus = Gpus()
+    parallel: Parallel = Parallel()
+    ray: Ray = Ray()
+    local: Local = Local()
+    sandbox: Sandbox = Sandbox()
+    slime: dict[str, FlagValue] = {}
+    """Further flags for slime, without their leading dashes."""
+    env: dict[str, str] = {}
+    """Further environment variables for the trainer."""
+
+    @property
+    def steps(self) -> int:
+        return self.train.steps or self.train.total_prompts // self.rollout.prompts
+
+    @property
+    def save_every(self) -> int:
+        return self.train.save_every or max(1, self.steps // self.train.saves)
+
+    @property
+    def eval_every(self) -> int:
+        return min(self.steps, self.eval.every or max(1, self.steps // self.eval.times))
+
+    @property
+    def eval_reward(self) -> str:
+        return self.eval.reward or self.reward
+
+    @property
+    def answers_per_step(self) -> int:
+        return self.rollout.prompts * self.rollout.samples
+
+    @property
+    def run_dir(self) -> Path:
+        if self.run.dir:
+            return Path(self.run.dir).expanduser().absolute()
+        size = f"{self.steps}x{self.rollout.prompts}x{self.rollout.samples}"
+        clip = f"clip{self.train.clip_low}-{self.train.clip_high}"
+        reward = self.reward.rpartition(":")[2]
+        return (RUNS_FOLDER / f"{self.name}-{reward}-{size}-{clip}-seed{self.run.seed}").absolute()

@@ -1,0 +1,143 @@
+"""Check the full launch, then run it at a size that a CPU can bear."""
+
+import random
+from collections.abc import Mapping
+
+from rl_train_slime.data.rows import Row
+from rl_train_slime.engines.plan import Plan, Service
+from rl_train_slime.engines.slime.checkouts import checkout_problems
+from rl_train_slime.errors import UserError, refuse_if_any
+from rl_train_slime.launch.launcher import launch, run_plan
+from rl_train_slime.launch.planning import make_plan, plan_problems
+from rl_train_slime.launch.preflight import read_data, reward_problems, storage_problems
+from rl_train_slime.launch.resume import locked
+from rl_train_slime.models.architecture import read_architecture
+from rl_train_slime.models.source import ModelSource, fetch_model, find_model
+from rl_train_slime.recipes import Recipe, load_recipe, shipped_names
+from rl_train_slime.recipes.loader import differences, replace
+from rl_train_slime.rehearsal import settings, stand_in
+from rl_train_slime.rehearsal.environment import rehearsal_python
+from rl_train_slime.runs import RunDir, Split
+
+HEADING = "This launch cannot be rehearsed:"
+ROWS_KEPT: dict[Split, int] = {"train": 256, "eval": 8}
+# slime's own tests allow this much. More means that Megatron and SGLang are not running the same model.
+MAX_LOGPROB_GAP = 0.1
+SGLANG_ON_CPU = [
+    *("--device", "cpu", "--attention-backend", "torch_native", "--grammar-backend", "none"),
+    *("--max-total-tokens", "32768", "--disable-overlap-schedule", "--skip-server-warmup"),
+]
+
+
+def rehearse_launch(recipe: Recipe) -> int:
+    full = settings.with_available_data(settings.with_own_folder(recipe), _shipped_data_files())
+    if recipe.engine == "local":
+        small = replace(settings.shortened(full), {"local.device": "cpu"})
+        print(describe_changes(recipe, small, []))
+        return launch(small)
+
+    model = find_model(recipe.model.path)
+    architecture = read_architecture(model.config, model.name)
+    trained_as_it_is = architecture.parameters <= stand_in.LARGEST_TRAINED_AS_IT_IS
+    if trained_as_it_is:
+        full = settings.fitted_to(full, architecture)
+    python, data = _check_full_launch(full, model)
+
+    small = settings.slime_on_cpu(settings.shortened(full))
+    if trained_as_it_is:
+        model = fetch_model(model)
+    else:
+        model = stand_in.tiny_model(model, small.run_dir / "tiny-model")
+        small = replace(small, {"model.path": model.location, "model.converted": None})
+    kept = {split: _sample(rows, ROWS_KEPT[split]) for split, rows in data.items()}
+    cuts = [
+        f"data.{split}: {len(kept[split])} of its {len(rows)} rows"
+        for split, rows in data.items()
+        if rows != kept[split]
+    ]
+    refuse_if_any(HEADING, plan_problems(small, model) + storage_problems(small, model, kept))
+    print(describe_changes(recipe, small, cuts), flush=True)
+    return _run(small, model, kept, python)
+
+
+def _shipped_data_files() -> set[str | None]:
+    sections = [load_recipe(name).data for name in shipped_names()]
+    return {path for data in sections for path in (data.train, data.eval)}
+
+
+def _check_full_launch(full: Recipe, model: ModelSource) -> tuple[str, dict[Split, list[Row]]]:
+    """Everything in the real preflight that does not depend on the machine."""
+    missing_checkouts = checkout_problems()
+    problems = missing_checkouts + reward_problems(full)
+    data = read_data(full, problems)
+    if problems:
+        refuse_if_any(HEADING, problems + plan_problems(full, model))
+    python = rehearsal_python()
+    print("Checking the full-size launch with slime's own parser...", flush=True)
+    refuse_if_any(HEADING, plan_problems(settings.with_cpu_variables(full), model, parser_python=python))
+    return python, data
+
+
+def _sample(rows: list[Row], count: int) -> list[Row]:
+    chosen = random.Random(0).sample(range(len(rows)), min(count, len(rows)))
+    return [rows[index] for index in sorted(chosen)]
+
+
+def describe_changes(real: Recipe, small: Recipe, cuts: list[str]) -> str:
+    derived = {"train.steps": real.steps, "train.save_every": real.save_every, "eval.every": real.eval_every}
+    resolved = replace(real, derived | {"run.dir": str(real.run_dir)})
+    changes = [f"{key}: {_shown(old)} -> {_shown(new)}" for key, (old, new) in differences(resolved, small).items()]
+    return "\n  ".join(["The rehearsal changes these settings, and no others:", *changes, *cuts])
+
+
+def _shown(value: object) -> str:
+    return "(not set)" if value is None else str(value) or "''"
+
+
+def _run(small: Recipe, model: ModelSource, data: Mapping[Split, list[Row]], python: str) -> int:
+    run = RunDir(small.run_dir)
+    with locked(run):
+        stand_in.build(model, data["train"], python, small.run.seed)
+    plan = _with_sglang(make_plan(small, model, python), small, model)
+    # The reward server is outside any namespace that we could make.
+    status = run_plan(small, plan, data, loopback_only=small.reward != "coderm")
+    if status == 0:
+        print(_verdict(run))
+    return status
+
+
+def _with_sglang(plan: Plan, small: Recipe, model: ModelSource) -> Plan:
+    """slime can only start engines on GPUs, so the rehearsal starts one itself and has slime connect to it."""
+    address = str(small.slime["rollout-external-engine-addrs"])
+    host, _, port = address.partition(":")
+    server = [
+        plan.argv[0],
+        "-m",
+        "sglang.launch_server",
+        "--model-path",
+        model.location,
+        "--host",
+        host,
+        "--port",
+        port,
+    ]
+    argv = [*server, "--random-seed", str(small.run.seed), *SGLANG_ON_CPU]
+    service = Service(name="sglang", argv=argv, ready_url=f"http://{address}/model_info")
+    return plan.model_copy(update={"services": [*plan.services, service]})
+
+
+def _verdict(run: RunDir) -> str:
+    rows = [row for row in run.metrics() if "logprob_gap" in row]
+    if not rows:
+        return "The rehearsal ran to its end. The trainer reported no log-prob gap to check."
+    if any(row["logprob_gap"] is None or row["grad_norm"] is None for row in rows):
+        raise UserError(f"The rehearsal ran, but its gradient or log-probs were not finite. See {run.log_file}")
+    gap, gradient = (max(row[key] for row in rows) for key in ("logprob_gap", "grad_norm"))
+    if gap > MAX_LOGPROB_GAP:
+        raise UserError(
+            f"The rehearsal ran, but Megatron's and SGLang's log-probs differ by {gap:.3f}, over the limit of "
+            f"{MAX_LOGPROB_GAP}. They are not running the same model. Check the flags that you pass to slime."
+        )
+    return (
+        f"The rehearsal passed. Largest train/rollout log-prob gap: {gap:.4f}. Largest gradient norm: {gradient:.3g}."
+    )

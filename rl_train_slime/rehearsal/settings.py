@@ -1,0 +1,109 @@
+"""The recipe that a rehearsal runs. Every difference from the real launch is a recipe key, so it can be listed."""
+
+import contextlib
+import itertools
+import math
+import socket
+from pathlib import Path
+from typing import Any
+
+from rl_train_slime.models.architecture import Architecture
+from rl_train_slime.recipes import Recipe
+from rl_train_slime.recipes.loader import replace
+from rl_train_slime.rehearsal.environment import LOOPBACK, cpu_variables
+
+MAX_STEPS = 3
+MAX_PROMPTS = 2
+MAX_SAMPLES = 4
+MAX_RESPONSE_TOKENS = 64
+MAX_RANKS_A_SPLIT = 2
+CPU_FLAGS = {
+    "distributed-backend": "gloo",
+    "no-rope-fusion": True,
+    "no-gradient-accumulation-fusion": True,
+    "no-masked-softmax-fusion": True,
+    "no-persist-layer-norm": True,
+    "update-weight-transport": "disk",
+    "router-prometheus-host": LOOPBACK,
+}
+# These need a GPU, slime's patches to SGLang, or the real model's depth. The full launch's parse still checks them.
+GPU_ONLY_FLAGS = (
+    *("sglang-", "offload", "fp8", "rollout-top-p", "update-weight-", "release-train", "optimizer-cpu-offload"),
+    *("decoder-first-pipeline", "decoder-last-pipeline", "pipeline-model-parallel-layout", "num-gpus-per-node"),
+)
+
+
+def with_own_folder(recipe: Recipe) -> Recipe:
+    """Unless run.dir is given, each rehearsal gets a new folder beside the real run's."""
+    if recipe.run.dir:
+        return recipe
+    folders = (Path(f"{recipe.run_dir}-rehearsal-{number}") for number in itertools.count(1))
+    return replace(recipe, {"run.dir": str(next(folder for folder in folders if not folder.exists()))})
+
+
+def with_available_data(recipe: Recipe, shipped_files: set[str | None]) -> Recipe:
+    """A shipped recipe's data may not be prepared yet. A path that the user typed must exist."""
+    sources = {"train": recipe.data.train, "eval": recipe.data.eval}
+    absent = {split for split, path in sources.items() if path and path in shipped_files and not Path(path).exists()}
+    return replace(recipe, {f"data.{split}": f"bundled:{split}" for split in absent})
+
+
+def fitted_to(recipe: Recipe, model: Architecture) -> Recipe:
+    """The recipe with no more parallelism than a small stand-in model can be split by."""
+    tp = math.gcd(recipe.parallel.tp, model.heads, model.kv_heads, model.feed_forward, model.vocabulary)
+    changes = {"parallel.tp": tp, "parallel.pp": math.gcd(recipe.parallel.pp, model.layers), "gpus.per_engine": 1}
+    freed = recipe.parallel.tp * recipe.parallel.pp // (tp * changes["parallel.pp"])
+    changes["gpus.train"] = max(1, recipe.gpus.train // freed)
+    changes["rollout.max_tokens"] = min(recipe.rollout.max_tokens, (model.context or 1 << 31) // 2)
+    return replace(recipe, changes)
+
+
+def shortened(recipe: Recipe) -> Recipe:
+    """A few small steps, with a save and an evaluation after the last."""
+    steps = min(recipe.steps, MAX_STEPS)
+    prompts, samples = min(recipe.rollout.prompts, MAX_PROMPTS), min(recipe.rollout.samples, MAX_SAMPLES)
+    changes = {
+        "train.steps": steps,
+        "train.save_every": min(recipe.train.save_every or steps, steps),
+        "train.optimizer_steps": math.gcd(recipe.train.optimizer_steps, prompts * samples),
+        "rollout.prompts": prompts,
+        "rollout.samples": samples,
+        "rollout.max_tokens": min(recipe.rollout.max_tokens, MAX_RESPONSE_TOKENS),
+        "eval.every": steps,
+        "eval.samples": 1,
+    }
+    return replace(recipe, changes)
+
+
+def slime_on_cpu(recipe: Recipe) -> Recipe:
+    tp, pp = min(recipe.parallel.tp, MAX_RANKS_A_SPLIT), min(recipe.parallel.pp, MAX_RANKS_A_SPLIT)
+    ray_port, dashboard_port, engine_port = _free_ports(3)
+    flags = {name: value for name, value in recipe.slime.items() if not name.startswith(GPU_ONLY_FLAGS)} | CPU_FLAGS
+    flags["rollout-external-engine-addrs"] = f"{LOOPBACK}:{engine_port}"
+    flags["update-weight-disk-dir"] = str(recipe.run_dir / "weight-sync")
+    if "save-hf" in flags:
+        flags["save-hf"] = str(recipe.run_dir / "hf" / "{rollout_id}")  # Never over the real run's exports.
+    changes: dict[str, Any] = {
+        "parallel.tp": tp,
+        "parallel.pp": pp,
+        "parallel.cp": 1,
+        "gpus.train": tp * pp,
+        "gpus.rollout": 1,
+        "gpus.per_engine": 1,
+        "gpus.colocate": False,
+        "gpus.memory_share": None,
+        "gpus.nvls": False,
+        "ray.address": None,
+        "ray.port": ray_port,
+        "ray.dashboard_port": dashboard_port,
+    }
+    return replace(with_cpu_variables(recipe).model_copy(update={"slime": flags}), changes)
+
+
+def with_cpu_variables(recipe: Recipe) -> Recipe:
+    return recipe.model_copy(update={"env": recipe.env | cpu_variables(recipe.env.get("PYTHONPATH"))})
+
+
+def _free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as held:
+        return [held.enter_context(socket.create_server((LOOPBACK, 0))).getsockname()[1] for _ in range(count)]

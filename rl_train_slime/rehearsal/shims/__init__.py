@@ -1,0 +1,26 @@
+"""In-memory changes that stand in for a GPU. Each applies when its module is first imported."""
+
+from rl_train_slime.rehearsal.shims.import_hooks import AbsentPackages, AfterImport
+
+# Named as text, so that a process which never imports torch does not pay for it here.
+PATCHES = {
+    "torch": "torch_on_cpu:redirect_cuda",
+    "megatron.training.utils": "trainer:claim_a_recent_gpu",
+    "megatron.core.tensor_parallel.random": "trainer:use_the_cpu_generator",
+    "megatron.core.models.gpt.gpt_layer_specs": "layers:replace_transformer_engine",
+    "megatron.core.optimizer": "adam:replace_fused_adam",
+    "slime.utils.accelerator": "trainer:register_cpu_accelerator",
+    "slime.utils.reloadable_process_group": "trainer:keep_plain_process_groups",
+    "sglang.srt.configs.utils": "services:skip_image_processors",
+    "ray._common.usage.usage_lib": "services:skip_cloud_detection",
+}
+# Imported unconditionally by the package on the left, and never used for text on a CPU.
+ABSENT = {
+    "sglang": {"sgl_kernel", "soundfile", "timm", "torchao", "torchaudio", "torchvision"},
+    "slime": {"torch_memory_saver"},
+}
+
+
+def install() -> None:
+    AfterImport(__name__, PATCHES).install()
+    AbsentPackages(ABSENT).install()

@@ -1,0 +1,70 @@
+"""Make the CUDA calls in slime and Megatron act on the CPU. `torch.cuda.is_available()` stays false."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+PRETENDED_MEMORY = 16 << 30
+FACTORIES = ("arange", "empty", "empty_like", "full", "ones", "tensor", "zeros", "zeros_like")
+
+
+def nothing(*args: Any, **kwargs: Any) -> None:
+    return None
+
+
+class Stream:
+    """The CPU works in order, so there is never anything to wait for."""
+
+    __init__ = synchronize = wait_event = wait_stream = nothing
+
+
+def redirect_cuda(torch: Any) -> None:
+    cpu = torch.device("cpu")
+    replacements = {
+        **dict.fromkeys(("empty_cache", "ipc_collect", "set_device", "synchronize"), nothing),
+        **dict.fromkeys(("memory_allocated", "memory_reserved"), lambda *_: 0),
+        "mem_get_info": lambda *_: (PRETENDED_MEMORY, PRETENDED_MEMORY),
+        "current_device": lambda: cpu,
+        "Stream": Stream,
+        "current_stream": Stream,
+        "stream": contextlib.nullcontext,
+        "get_rng_state": lambda *_, **__: torch.get_rng_state(),
+        "set_rng_state": lambda state, *_, **__: torch.set_rng_state(state),
+        "manual_seed": torch.default_generator.manual_seed,
+    }
+    for name, replacement in replacements.items():
+        # torch's compiler files each function under one rule, so no two names may share a function.
+        setattr(torch.cuda, name, replacement if isinstance(replacement, type) else _distinct(replacement))
+    torch.cuda.random.get_rng_state = torch.cuda.get_rng_state
+    torch.Tensor.cuda = torch.nn.Module.cuda = lambda self, *_, **__: self
+    torch.Tensor.type = _cuda_type_for_the_optimizer(torch.Tensor.type)
+    for name in FACTORIES:
+        setattr(torch, name, _on_cpu(getattr(torch, name)))
+
+
+def _distinct(function: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: function(*args, **kwargs)
+
+
+def _on_cpu(factory: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(factory)
+    def make(*args: Any, pin_memory: bool = False, **options: Any) -> Any:
+        if "cuda" in str(options.get("device")):
+            options["device"] = "cpu"
+        return factory(*args, **options)
+
+    return make
+
+
+def _cuda_type_for_the_optimizer(real_type: Callable[..., Any]) -> Callable[..., Any]:
+    """Megatron's optimizer sorts parameters by names such as 'torch.cuda.BFloat16Tensor'."""
+
+    def tensor_type(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        result = real_type(tensor, *args, **kwargs)
+        if args or kwargs or not sys._getframe(1).f_globals["__name__"].startswith("megatron.core.optimizer"):
+            return result
+        return "torch.cuda." + result.removeprefix("torch.")
+
+    return tensor_type

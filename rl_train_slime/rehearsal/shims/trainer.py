@@ -1,0 +1,35 @@
+"""Small patches to Megatron and slime."""
+
+from typing import Any
+
+from rl_train_slime.rehearsal.shims.torch_on_cpu import nothing
+
+HOPPER = 9
+
+
+def claim_a_recent_gpu(utils: Any) -> None:
+    utils.get_device_arch_version = lambda: HOPPER
+
+
+def use_the_cpu_generator(random: Any) -> None:
+    random._set_cuda_rng_state = random.torch.cuda.set_rng_state
+
+
+def keep_plain_process_groups(module: Any) -> None:
+    """slime's reloadable groups serve only offloading, and lack collectives that this torch calls."""
+    module.monkey_patch_torch_dist = nothing
+
+
+def register_cpu_accelerator(accelerators: Any) -> None:
+    """After v0.3.1 slime picks a device through this registry. Ours is its CUDA one, with CUDA redirected."""
+    members = {
+        "name": "cpu",
+        "device_type": "cpu",
+        "communication_backend_name": "gloo",
+        "is_available": lambda self: True,
+        "device_name": lambda self, index=None: "cpu",
+        "current_device": lambda self: self.device(),
+        "supports": lambda self, capability: capability in ("bf16", "strict_fp32_logits"),
+    }
+    accelerator = type("CpuAccelerator", (accelerators.CUDAAccelerator,), members)
+    accelerators.register_accelerator("cpu", accelerator, communication_backends=("gloo",))

@@ -1,0 +1,93 @@
+"""Write a tiny chat model and its tokenizer. This runs as a script, in the rehearsal's environment.
+
+A model with random weights writes no code, so nothing would reach the sandbox, all rewards would be equal and the
+gradient would be zero. Its flat logits would also hide a wrong model flag. So it is first taught, for a few
+seconds, to reply with a wrong program about half of the time.
+Usage: tiny_model.py FOLDER < REQUEST.json
+"""
+
+import json
+import random
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+
+START, END, PAD = "<|im_start|>", "<|im_end|>", "<|endoftext|>"
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+REPLIES = [
+    *(f"Easy.</think>\n```python\ndef solve(x):\n    return {value}\n```" for value in ("x", "None", "[]")),
+    *(f"Hard.</think>\nI {excuse}." for excuse in ("do not know", "would rather not", "need more time")),
+]
+LESSONS = 150
+LESSON_SIZE = 4
+LESSON_PROMPT_TOKENS = 96
+LEARNING_RATE = 5e-3
+
+
+def save_tokenizer(prompts: list[Any], vocabulary: int, folder: Path) -> None:
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocabulary,
+        special_tokens=[PAD, START, END],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    texts = [message["content"] for prompt in prompts for message in prompt]
+    core.train_from_iterator(texts + REPLIES * len(texts), trainer)
+    wrapped = PreTrainedTokenizerFast(tokenizer_object=core, eos_token=END, pad_token=PAD, chat_template=CHAT_TEMPLATE)
+    wrapped.save_pretrained(folder)
+
+
+def teach(model: Any, tokenizer: Any, prompts: list[Any]) -> None:
+    def encode(text: str) -> list[int]:
+        return list(tokenizer.encode(text, add_special_tokens=False))
+
+    questions = [
+        encode(tokenizer.apply_chat_template(each, tokenize=False, add_generation_prompt=True)) for each in prompts
+    ]
+    replies = [encode(reply + END) for reply in REPLIES]
+    optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.05, LESSONS)
+    for _ in range(LESSONS):
+        pairs = [(random.choice(questions)[-LESSON_PROMPT_TOKENS:], random.choice(replies)) for _ in range(LESSON_SIZE)]
+        tokens = _padded([question + reply for question, reply in pairs], tokenizer.pad_token_id)
+        labels = _padded([[-100] * len(question) + reply for question, reply in pairs], -100)
+        model(input_ids=tokens, labels=labels).loss.backward()
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+
+
+def _padded(rows: list[list[int]], filler: int) -> Any:
+    return torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), batch_first=True, padding_value=filler)
+
+
+def main(folder: Path, config: dict[str, Any], prompts: list[Any], seed: int) -> None:
+    random.seed(seed)
+    torch.manual_seed(seed)
+    torch.set_num_threads(1)  # At this size more threads only wait for each other.
+    partial = folder.with_name(f".{folder.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    save_tokenizer(prompts, config["vocab_size"], partial)
+    settings = AutoConfig.for_model(**config, pad_token_id=0, bos_token_id=1, eos_token_id=2)
+    settings.save_pretrained(partial)
+    # Loaded back beside its config, since the family can decide how the tokenizer splits text.
+    tokenizer = AutoTokenizer.from_pretrained(partial)
+    model = AutoModelForCausalLM.from_config(settings, dtype=torch.float32)
+    teach(model, tokenizer, prompts)
+    model.to(torch.bfloat16).save_pretrained(partial)
+    shutil.rmtree(folder, ignore_errors=True)
+    partial.rename(folder)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), **json.load(sys.stdin))

@@ -1,0 +1,113 @@
+"""The run directory: what the launcher and the engines store there."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from rl_train_slime.data.rows import Row, read_rows
+from rl_train_slime.errors import UserError
+from rl_train_slime.evaluation.statistics import Evaluation
+from rl_train_slime.files import write_json, write_jsonl
+from rl_train_slime.recipes import Recipe
+from rl_train_slime.recipes.keys import flatten
+from rl_train_slime.recipes.loader import validate
+
+FORMAT_VERSION = 1
+RUN_DIR_VARIABLE = "RL_TRAIN_RUN_DIR"
+Split = Literal["train", "eval"]
+
+
+@dataclass(frozen=True)
+class RunDir:
+    path: Path
+
+    @property
+    def recipe_file(self) -> Path:
+        return self.path / "recipe.json"
+
+    @property
+    def plan_file(self) -> Path:
+        return self.path / "plan.json"
+
+    @property
+    def metrics_file(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def evaluations_file(self) -> Path:
+        return self.path / "evaluations.jsonl"
+
+    @property
+    def summary_file(self) -> Path:
+        return self.path / "summary.json"
+
+    @property
+    def log_file(self) -> Path:
+        return self.path / "train.log"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    def data_file(self, split: Split) -> Path:
+        return self.path / "data" / f"{split}.jsonl"
+
+    def stage(self, split: Split, rows: Sequence[Row]) -> None:
+        write_jsonl(self.data_file(split), map(asdict, rows))
+
+    def rows(self, split: Split) -> list[Row]:
+        return read_rows(str(self.data_file(split)))
+
+    def write_recipe(self, recipe: Recipe) -> None:
+        write_json(self.recipe_file, {"format_version": FORMAT_VERSION, **recipe.model_dump()})
+
+    def read_recipe(self) -> Recipe:
+        try:
+            stored = json.loads(self.recipe_file.read_text(encoding="utf-8"))
+            version = stored.pop("format_version")
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise UserError(f"{self.recipe_file} is damaged or not ours. Choose another run.dir.") from None
+        if version != FORMAT_VERSION:
+            raise UserError(f"{self.recipe_file} has format {version}, which needs a newer rl-train. Upgrade it.")
+        return validate(flatten(stored))
+
+    def metrics(self) -> list[dict[str, Any]]:
+        return _read_complete_lines(self.metrics_file)
+
+    def add_metrics(self, row: Mapping[str, float]) -> None:
+        # JSON has no NaN, and a diverged step must not make the file unreadable.
+        _append(self.metrics_file, {key: value if math.isfinite(value) else None for key, value in row.items()})
+
+    def evaluations(self) -> list[Evaluation]:
+        return [Evaluation(**row) for row in _read_complete_lines(self.evaluations_file)]
+
+    def add_evaluation(self, evaluation: Evaluation) -> None:
+        _append(self.evaluations_file, asdict(evaluation))
+
+    def rewind(self, step: int) -> None:
+        """Forget the steps after the checkpoint at `step`, since they will be trained again."""
+        self.summary_file.unlink(missing_ok=True)
+        for file in (self.metrics_file, self.evaluations_file):
+            write_jsonl(file, [row for row in _read_complete_lines(file) if step and row["step"] <= step])
+
+
+def _append(path: Path, row: Mapping[str, Any]) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.write(json.dumps(row) + "\n")
+
+
+def _read_complete_lines(path: Path) -> list[dict[str, Any]]:
+    if not path.exists():
+        return []
+    *complete, _cut_short = path.read_text(encoding="utf-8").split("\n")
+    try:
+        return [json.loads(line) for line in complete if line.strip()]
+    except ValueError as error:
+        raise UserError(f"{path} is damaged: {error}. Repair it, or choose another run.dir.") from None
