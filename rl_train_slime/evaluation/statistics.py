@@ -32,6 +32,12 @@ def evaluate(step: int, verdicts: Sequence[Verdict], clusters: Sequence[Hashable
     return Evaluation(step, len(passed), fmean(passed), low, high, answered / len(passed), when_answered)
 
 
+def gain_from_finishing(before: Evaluation, after: Evaluation) -> float:
+    """The part of the change in pass rate that more finished code blocks explain, at their mean pass rate."""
+    rates = [result.pass_rate_when_answered for result in (before, after) if result.pass_rate_when_answered is not None]
+    return (after.answered - before.answered) * fmean(rates) if rates else 0.0
+
+
 def interval(passed: Sequence[bool], clusters: Sequence[Hashable]) -> tuple[float, float]:
     """Wilson's 95% interval, widened by as much as answers in one cluster pass or fail together."""
     rate, size = fmean(passed), _effective_size(passed, clusters)

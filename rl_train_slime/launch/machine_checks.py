@@ -12,6 +12,7 @@ import psutil
 
 from rl_train_slime.engines.machine import gpu_count
 from rl_train_slime.errors import UserError
+from rl_train_slime.launch.ray_token import TOKEN_VARIABLE, users_token
 from rl_train_slime.models.architecture import read_architecture
 from rl_train_slime.models.source import ModelSource
 from rl_train_slime.recipes import Recipe
@@ -42,11 +43,13 @@ def gpu_problems(recipe: Recipe) -> list[str]:
 
 
 def _cluster_gpus(address: str) -> int:
-    token = os.environ.get("RAY_AUTH_TOKEN")
+    token = users_token()
     headers = {"Authorization": f"Bearer {token}"} if token else {}
     try:
         with httpx.Client(timeout=CLUSTER_SECONDS, headers=headers, trust_env=False) as client:
             reply = client.get(f"{address.rstrip('/')}/api/v0/nodes", params={"limit": 10_000})
+        if reply.status_code in (401, 403):
+            raise UserError(f"The Ray cluster at {address} refuses us. Export its token as {TOKEN_VARIABLE}.")
         nodes = reply.raise_for_status().json()["data"]["result"]["result"]
         return int(sum(node["resources_total"].get("GPU", 0) for node in nodes if node["state"] == "ALIVE"))
     except (httpx.HTTPError, httpx.InvalidURL, ValueError, KeyError, TypeError) as error:

@@ -4,6 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from rl_train_slime.errors import UserError
+from rl_train_slime.evaluation.statistics import gain_from_finishing
 from rl_train_slime.files import write_json
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.runs import FORMAT_VERSION, RunDir
@@ -23,6 +24,7 @@ def write_summary(run: RunDir, recipe: Recipe) -> dict[str, Any]:
         "steps": recipe.steps,
         "eval_before": before and before.pass_rate,
         "eval_after": after and after.pass_rate,
+        "gain_from_finishing": before and after and gain_from_finishing(before, after),
         "before": before and asdict(before),
         "after": after and asdict(after),
         "steps_with_signal": sum(row["no_signal"] < 1 for row in rows),
@@ -43,6 +45,12 @@ def describe(summary: dict[str, Any]) -> str:
             f"  {'':10} {'pass rate (95% interval)':26} {'finished its code block':25} passed when finished",
             *map(_evaluation_line, results),
         ]
+    if (from_finishing := summary["gain_from_finishing"]) is not None:
+        gain = summary["eval_after"] - summary["eval_before"]
+        lines.append(
+            f"The pass rate moved by {100 * gain:+.1f} points: {100 * from_finishing:+.1f} from finishing the code "
+            f"block, and {100 * (gain - from_finishing):+.1f} from the code inside it."
+        )
     return "\n".join([*lines, f"The model is in {summary['model']}"])
 
 

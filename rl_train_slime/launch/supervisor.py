@@ -6,6 +6,7 @@ Usage: supervisor RUN_DIR LAUNCHER_PID [loopback-only]
 
 import contextlib
 import os
+import secrets
 import shutil
 import signal
 import sys
@@ -20,6 +21,7 @@ from rl_train_slime.engines.plan import Cluster, Plan
 from rl_train_slime.errors import UserError
 from rl_train_slime.launch import linux
 from rl_train_slime.launch.processes import Child, end_descendants, reap_orphans
+from rl_train_slime.launch.ray_token import TOKEN_VARIABLE, users_token
 from rl_train_slime.runs import RunDir
 
 READY_SECONDS = 900
@@ -88,6 +90,7 @@ class Supervisor:
         # Ray's sockets live here, and a socket's path is limited to 107 bytes, which run.dir or TMPDIR can pass.
         parent = tempfile.gettempdir() if len(tempfile.gettempdir()) < 16 else "/tmp"
         self.ray_folder = Path(tempfile.mkdtemp(prefix="rl-ray-", dir=parent))
+        self.env[TOKEN_VARIABLE] = users_token() or secrets.token_hex(32)
         self._start_service("ray", [*argv, f"--temp-dir={self.ray_folder}"], {})
 
     def _submission(self, cluster: Cluster) -> list[str]:

@@ -31,7 +31,8 @@ def rehearsal_python() -> str:
 def cpu_variables(python_path: str | None) -> dict[str, str]:
     return {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(HERE / "site"), str(package_path()), python_path])),
-        "CUDA_VISIBLE_DEVICES": "",
+        # Ray wants an id for each pretended GPU. CUDA has no such devices, so real ones stay untouched.
+        "CUDA_VISIBLE_DEVICES": "100,101,102,103,104",
         "TORCHDYNAMO_DISABLE": "1",
         "SGLANG_USE_CPU_ENGINE": "1",
         # Without the rest, each library asks the network for its own address, or for files that it already has.

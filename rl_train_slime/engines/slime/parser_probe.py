@@ -4,13 +4,11 @@ Usage: parser_probe.py REPORT.json [SLIME FLAGS...]
 """
 
 import argparse
-import contextlib
-import io
 import json
 import sys
 import traceback
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 
 def describe(action: argparse.Action) -> dict[str, Any]:
@@ -23,6 +21,10 @@ def describe(action: argparse.Action) -> dict[str, Any]:
     if action.choices and action.type in (None, str, int):
         entry["choices"] = sorted(map(str, action.choices))
     return entry
+
+
+def complain(parser: argparse.ArgumentParser, message: str) -> NoReturn:
+    raise ValueError(message)
 
 
 def probe() -> dict[str, Any]:
@@ -41,15 +43,12 @@ def probe() -> dict[str, Any]:
     from slime.utils.arguments import parse_args
 
     argparse.ArgumentParser.parse_known_args = watched  # type: ignore[assignment]
+    argparse.ArgumentParser.error = complain  # type: ignore[assignment]
     report: dict[str, Any] = {"error": None, "parsed": {}, "ignored": []}
-    complaint = io.StringIO()
     try:
-        with contextlib.redirect_stderr(complaint):
-            report["parsed"] = vars(parse_args())
+        report["parsed"] = vars(parse_args())
         report["ignored"] = [word for word in leftovers[0] if all(word in unknown for unknown in leftovers)]
-    except SystemExit:
-        report["error"] = complaint.getvalue().strip().rpartition("\n")[2]
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         # Many of slime's and Megatron's asserts have no message, and then their line says the most.
         report["error"] = f"{type(error).__name__}: {str(error) or traceback.extract_tb(error.__traceback__)[-1].line}"
     return report | {"flags": [flags[name] for name in sorted(flags)]}
