@@ -9,6 +9,8 @@ from rl_train_slime.errors import UserError
 
 __all__ = ["main"]
 
+OWN_OPTION_ERRORS = {"ignore_unknown_options": True}
+
 app = typer.Typer(
     help="Train code models with reinforcement learning.",
     no_args_is_help=True,
@@ -16,11 +18,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(run.run)
-app.command()(plan.plan)
+# People paste slime's flags, and our own message can tell them the form to use.
+app.command(context_settings=OWN_OPTION_ERRORS)(run.run)
+app.command(context_settings=OWN_OPTION_ERRORS)(plan.plan)
 app.command()(recipes.recipes)
 app.command()(doctor.doctor)
-app.command(hidden=True)(preset.preset)
+app.command(context_settings=OWN_OPTION_ERRORS, hidden=True)(preset.preset)
 
 
 def main() -> None:

@@ -48,8 +48,8 @@ def describe(summary: dict[str, Any]) -> str:
     if (from_finishing := summary["gain_from_finishing"]) is not None:
         gain = summary["eval_after"] - summary["eval_before"]
         lines.append(
-            f"The pass rate moved by {100 * gain:+.1f} points: {100 * from_finishing:+.1f} from finishing the code "
-            f"block, and {100 * (gain - from_finishing):+.1f} from the code inside it."
+            f"The pass rate moved by {100 * gain:+z.1f} points: {100 * from_finishing:+z.1f} from finishing the code "
+            f"block, and {100 * (gain - from_finishing):+z.1f} from the code inside it."
         )
     return "\n".join([*lines, f"The model is in {summary['model']}"])
 

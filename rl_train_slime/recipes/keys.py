@@ -26,7 +26,7 @@ KEYS = _annotations(Recipe)
 
 
 def flatten(tables: Mapping[str, Any]) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in tables.items():
         if isinstance(value, dict):
             flat |= {_spelling(f"{name}.{key}"): inner for key, inner in value.items()}
@@ -59,6 +59,11 @@ def unknown_key(key: str) -> str:
 def parse_override(override: str) -> tuple[str, Any]:
     """Read KEY=VALUE. The key's type decides how, so `run.dir=2024` stays text."""
     key, equals, text = override.partition("=")
+    if key.startswith("-"):
+        raise UserError(
+            f"This command has no option {key}. Its options are under --help, such as --rehearse for a launch. "
+            f"To pass a flag to slime, write slime.{key.lstrip('-')}=VALUE, or =true for a switch."
+        )
     if not equals:
         raise UserError(f"Expected KEY=VALUE, such as train.steps=10, but got '{override}'.")
     key = _spelling(key)

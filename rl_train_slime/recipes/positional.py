@@ -10,8 +10,8 @@ POSITIONAL_KEYS = ("train.clip_low", "train.clip_high", "train.total_prompts", "
 
 
 def as_overrides(arguments: Sequence[str]) -> list[str]:
-    named = [argument for argument in arguments if "=" in argument]
-    mode, *values = [argument for argument in arguments if "=" not in argument] or [""]
+    named = [argument for argument in arguments if "=" in argument or argument.startswith("--")]
+    mode, *values = [argument for argument in arguments if argument not in named] or [""]
     if mode not in MODES:
         hint = f", not '{mode}'. {did_you_mean(mode, MODES)}" if mode else "."
         raise UserError(f"The first argument must be rm or test{hint}\nArguments: {USAGE}")

@@ -34,7 +34,7 @@ def evaluate_held_out(trainer: Any, recipe: Recipe, rows: list[Row], step: int) 
     mine = everyone[accelerator.process_index :: accelerator.num_processes]
     prompts = [templated(trainer.processing_class, row) for _, row in mine]
     responses = _sample(trainer, recipe, prompts)
-    answers = [Answer(*texts, row.label) for *texts, (_, row) in zip(prompts, responses, mine, strict=True)]
+    answers = [Answer(prompt, text, row.label) for prompt, text, (_, row) in zip(prompts, responses, mine, strict=True)]
     with grader_for(recipe, recipe.eval_reward) as grader:
         verdicts = gathered(grader.grade(answers))
     rewards_of(verdicts)

@@ -49,8 +49,8 @@ class PackedAttention(torch.nn.Module):
         attended = []
         for start, end in itertools.pairwise(packed_seq_params.cu_seqlens_q.tolist()):
             # From [tokens, heads, size] to [1, heads, tokens, size] and back, in fp32 since CPUs are slow at bf16.
-            parts = (tensor[None, start:end].transpose(1, 2).float() for tensor in (query, key, value))
-            output = functional.scaled_dot_product_attention(*parts, is_causal=True, enable_gqa=True)
+            q, k, v = (tensor[None, start:end].transpose(1, 2).float() for tensor in (query, key, value))
+            output = functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
             attended.append(output[0].transpose(0, 1).flatten(1))
         return torch.cat(attended).to(query.dtype)
 

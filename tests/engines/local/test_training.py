@@ -1,0 +1,121 @@
+"""Real TRL on the CPU."""
+
+import json
+import sys
+
+import pytest
+from support import QWEN3, RL_TRAIN, SMALL_LLAMA, read_jsonl, run, succeeded, write_model, write_rows
+
+from rl_train_slime.data.rows import read_rows
+from rl_train_slime.engines.local.config import grpo_settings
+from rl_train_slime.errors import UserError
+from rl_train_slime.launch.planning import dry_run
+from rl_train_slime.models.source import ModelSource
+from rl_train_slime.recipes import load_recipe
+from rl_train_slime.rehearsal import stand_in
+from rl_train_slime.runs import RunDir
+
+
+@pytest.fixture(scope="module")
+def tiny_model(tmp_path_factory):
+    model = stand_in.tiny_model(ModelSource("qwen3", QWEN3, None), tmp_path_factory.mktemp("model") / "tiny")
+    stand_in.build(model, read_rows("bundled:train"), sys.executable, seed=0)
+    return model.location
+
+
+def weights(folder):
+    from safetensors.torch import load_file
+
+    return load_file(f"{folder}/model.safetensors")
+
+
+def test_a_slime_recipe_trains_on_real_kodcode_rows(tiny_model, kodcode_rows, tmp_path):
+    settings = [f"model.path={tiny_model}", f"data.train={kodcode_rows}", "data.eval=bundled:eval", "run.dir=r"]
+    result = run(*RL_TRAIN, "run", "glm4-kodcode", "engine=local", *settings, "train.lr=1e-3", "--rehearse")
+    assert "train.steps: 1125 -> 3" in succeeded(result).stdout
+    rows = read_jsonl("r/metrics.jsonl")
+    assert [row["step"] for row in rows] == [1, 2, 3]
+    assert max(row["grad_norm"] for row in rows) > 0
+    assert max(row["status/failed"] for row in rows) > 0
+    before, after = weights(tiny_model), weights("r/model")
+    assert any(not after[name].equal(before[name].float()) for name in before)
+    assert json.loads((tmp_path / "r/summary.json").read_text())["eval_after"] == 0
+
+
+def test_a_resumed_run_ends_like_an_unbroken_one(tiny_model, tmp_path):
+    settings = [f"model.path={tiny_model}", "data.eval=", "train.optimizer_steps=2", "train.lr_schedule=constant"]
+    command = [
+        *RL_TRAIN,
+        "run",
+        "quickstart",
+        *settings,
+        "train.lr=1e-3",
+        "train.save_every=1",
+        "train.steps=3",
+        "run.dir=r",
+    ]
+    succeeded(run(*command))
+    unbroken, unbroken_rows = weights("r/model"), read_jsonl("r/metrics.jsonl")
+    assert "already finished" in succeeded(run(*command)).stdout
+
+    (tmp_path / "r/summary.json").unlink()
+    (tmp_path / "r/checkpoints/checkpoint-6/trainer_state.json").unlink()
+    assert "Training steps 3 to 3" in succeeded(run(*command)).stdout
+    assert [row["reward"] for row in read_jsonl("r/metrics.jsonl")] == [row["reward"] for row in unbroken_rows]
+    assert all(tensor.equal(unbroken[name]) for name, tensor in weights("r/model").items())
+
+    (tmp_path / "r/summary.json").unlink()
+    succeeded(run(*command))
+    assert len(read_jsonl("r/metrics.jsonl")) == 3
+    assert all(tensor.equal(unbroken[name]) for name, tensor in weights("r/model").items())
+
+
+def test_lora_with_a_kl_term_saves_an_adapter(tiny_model):
+    from safetensors.torch import load_file
+
+    settings = [f"model.path={tiny_model}", "local.lora_rank=4", "train.kl_coef=0.01", "reward=oci", "eval.samples=1"]
+    succeeded(run(*RL_TRAIN, "run", "quickstart", *settings, "train.steps=2", "run.dir=r"))
+    adapter = load_file("r/model/adapter_model.safetensors")
+    assert any(tensor.any() for name, tensor in adapter.items() if "lora_B" in name)
+
+
+def test_two_processes_share_a_step(tiny_model, loopback_only, monkeypatch, tmp_path):
+    recipe = load_recipe("quickstart", [f"model.path={tiny_model}", "train.steps=2", "eval.samples=1", "run.dir=r"])
+    run_dir = RunDir(recipe.run_dir)
+    run_dir.write_recipe(recipe)
+    run_dir.stage("train", read_rows("bundled:train"))
+    run_dir.stage("eval", read_rows("bundled:eval")[:5])
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    succeeded(
+        run(*loopback_only, *torchrun, "-m", "rl_train_slime.engines.local.train", run_dir.path, tiny_model, "cpu")
+    )
+    assert [row["step"] for row in run_dir.metrics()] == [1, 2]
+    assert [(result.step, result.answers) for result in run_dir.evaluations()] == [(0, 5), (2, 5)]
+
+
+def test_the_quickstart_trains_smollm2_and_reports(tmp_path):
+    held_out = [{"prompt": row.prompt, "label": row.label} for row in read_rows("bundled:eval")[:2]]
+    write_rows(tmp_path / "eval.jsonl", held_out)
+    result = run(
+        *RL_TRAIN, "run", "quickstart", "train.steps=1", "rollout.prompts=1", "data.eval=eval.jsonl", "run.dir=r"
+    )
+    for part in ("step 1/1", "95% interval", "finished its code block", f"The model is in {tmp_path}/r/model"):
+        assert part in succeeded(result).stdout
+    assert "step 1/1" in (tmp_path / "r/train.log").read_text()
+
+
+def test_gpus_share_the_batch(pretend_gpus, tmp_path):
+    pretend_gpus(2)
+    write_model(tmp_path / "m", SMALL_LLAMA)
+    recipe = load_recipe("glm4-kodcode", ["engine=local", "model.path=m", "train.optimizer_steps=2"])
+    assert "--nproc-per-node=2" in dry_run(recipe).argv
+    settings = grpo_settings(recipe, RunDir(tmp_path), processes=2, on_gpu=True, bf16=True)
+    assert 2 * settings["per_device_train_batch_size"] * settings["gradient_accumulation_steps"] == 32
+    assert (settings["generation_batch_size"], settings["max_steps"], settings["beta"]) == (64, 2250, 0)
+
+
+def test_slime_flags_are_refused_rather_than_ignored(tmp_path):
+    write_model(tmp_path / "m", SMALL_LLAMA)
+    with pytest.raises(UserError, match="local engine would ignore"):
+        dry_run(load_recipe("quickstart", ["model.path=m", "slime.use-tis=true"]))

@@ -1,0 +1,207 @@
+import shlex
+
+import pytest
+from support import GLM4, LLAMA3_ROPE, QWEN3, SMALL_LLAMA, flags_of, write_megatron_checkpoint, write_model
+
+from rl_train_slime.errors import UserError
+from rl_train_slime.launch.planning import dry_run
+from rl_train_slime.recipes import load_recipe
+
+SHARED_SETTINGS = """advantage-estimator=grpo eps-clip=0.2 eps-clip-high=0.28 entropy-coef=0.0 rollout-temperature=0.8
+rollout-shuffle= apply-chat-template= balance-data= sequence-parallel= recompute-granularity=full optimizer=adam
+adam-beta1=0.9 adam-beta2=0.98 weight-decay=0.1 lr=1e-06 attention-dropout=0.0 hidden-dropout=0.0 rollout-batch-size=8
+accumulate-allreduce-grads-in-fp32= attention-softmax-in-fp32= attention-backend=flash n-samples-per-eval-prompt=1
+eval-top-p=0.7 tensor-model-parallel-size=2 pipeline-model-parallel-size=1 """
+GLM4_SETTINGS = """num-rollout=1125 n-samples-per-prompt=8 rollout-max-response-len=2048 actor-num-gpus-per-node=4
+rollout-num-gpus=2 rollout-num-gpus-per-engine=1 context-parallel-size=2 max-tokens-per-gpu=4608 lr-decay-style=constant
+save-interval=112 eval-interval=56 custom-rm-path=code_reward_kodcode.tests_rm num-layers=40 num-query-groups=2
+add-qkv-bias= post-self-attn-layernorm= post-mlp-layernorm= rotary-interleaved= rotary-percent=0.5 no-rope-fusion=
+untie-embeddings-and-output-weights="""
+QWEN3_SETTINGS = """num-rollout=625 n-samples-per-prompt=16 rollout-max-response-len=15000 actor-num-gpus-per-node=8
+colocate= rollout-num-gpus-per-engine=2 sglang-mem-fraction-static=0.4 context-parallel-size=4 lr-decay-style=cosine
+save-interval=12 eval-interval=12 custom-rm-path=code_reward_oci.tests_rm qk-layernorm= kv-channels=128"""
+
+
+def plan(*overrides, recipe="glm4-kodcode"):
+    return dry_run(load_recipe(recipe, overrides))
+
+
+def flags(*overrides, recipe="glm4-kodcode"):
+    return flags_of(plan(*overrides, recipe=recipe).argv)
+
+
+@pytest.mark.parametrize(("recipe", "settings"), [("glm4-kodcode", GLM4_SETTINGS), ("qwen3-oci", QWEN3_SETTINGS)])
+def test_the_recipes_have_the_published_settings(recipe, settings):
+    wanted = dict(setting.split("=") for setting in (SHARED_SETTINGS + settings).split())
+    planned = flags(recipe=recipe)
+    assert {name: planned.get(name) for name in wanted} == wanted
+
+
+def test_nccl_settings(pretend_gpus):
+    assert plan().env["NCCL_CUMEM_ENABLE"] == "0"
+    for link, enabled in (("NV18", "1"), ("PIX", "0")):
+        pretend_gpus(8, link)
+        assert plan(recipe="qwen3-oci").env["NCCL_NVLS_ENABLE"] == enabled
+
+
+@pytest.mark.parametrize(("recipe", "module"), [("glm4-kodcode", "kodcode"), ("qwen3-oci", "oci")])
+def test_rm_uses_the_reward_model(recipe, module):
+    assert flags("reward=coderm", recipe=recipe)["custom-rm-path"] == f"code_reward_{module}.model_rm"
+
+
+def test_model_flags_come_from_config_json(tmp_path):
+    write_model(tmp_path / "m", GLM4 | {"num_hidden_layers": 6, "attention_bias": False})
+    planned = plan("model.path=m")
+    assert flags_of(planned.argv)["num-layers"] == "6"
+    assert "--add-qkv-bias" not in planned.argv
+    assert "recorded" not in planned.describe()
+
+
+def test_the_converted_checkpoint_is_used_only_if_it_is_there(tmp_path):
+    assert flags()["ref-load"] == flags()["hf-checkpoint"]
+    (tmp_path / "ckpt/glm4-release").mkdir(parents=True)
+    with pytest.raises(UserError, match="not a torch_dist checkpoint"):
+        plan()
+    write_megatron_checkpoint(tmp_path / "ckpt/glm4-release")
+    assert flags()["ref-load"] == str(tmp_path / "ckpt/glm4-release")
+    (tmp_path / "ckpt/glm4-release/release/.metadata").unlink()
+    with pytest.raises(UserError, match="incomplete"):
+        plan()
+
+
+def test_flags_pass_through_and_defaults_give_way():
+    passed = flags(
+        "slime.use-tis=true",
+        "slime.balance-data=false",
+        "slime.attention-backend=fused",
+        'slime.rollout-stop=["a b", "c"]',
+        'slime.train-env-vars={"A": "1"}',
+    )
+    assert (passed["use-tis"], passed["attention-backend"], passed["train-env-vars"]) == ("", "fused", '{"A": "1"}')
+    assert passed["rollout-stop"] == "a b c"
+    assert "balance-data" not in passed
+    assert "--min-lr=-1e-9" in plan("slime.min-lr=-1e-9").argv
+
+
+def test_the_printed_plan_keeps_users_text_as_text():
+    hostile = "a b; $(touch x) 'q\""
+    planned = plan(f"run.dir={hostile}")
+    command = planned.describe().rpartition("# The trainer")[2].partition("\n")[2]
+    assert shlex.split(command.replace("\\\n", "")) == planned.argv
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["parallel.pp=2"], r"gpus.train \(4\) must be a multiple"),
+        (["parallel.tp=4", "parallel.cp=1"], "2 key-value heads"),
+        (["parallel.tp=1", "parallel.cp=1", "parallel.pp=3", "gpus.train=3"], "40 layers"),
+        (["gpus.rollout=3", "gpus.per_engine=2"], "3 GPUs that generate"),
+        (["gpus.rollout=3", "gpus.per_engine=3"], "32 attention heads"),
+        (["gpus.train=12"], "3 data-parallel"),
+        (["slime.lr=1e-5"], "follows from train.lr"),
+        (["slime.num-layers=3"], "follows from the model's config.json"),
+        (["slime.qk-layernorm=true"], "follows from the model's config.json"),
+        (["slime.use-tis=1"], "takes no value"),
+        (["slime.clip-grad=true"], "takes 1 value"),
+        (["slime.clip-grad=big"], "takes a number"),
+        (["slime.attention-backend=false", "slime.kl-loss-type=k9"], "must be one of"),
+        (["slime.use-tis=false"], "no such flag to remove"),
+    ],
+)
+def test_a_launch_that_cannot_work_is_refused(overrides, message):
+    with pytest.raises(UserError, match=message):
+        plan(*overrides)
+
+
+class TestTraps:
+    """Ways in which slime silently does the wrong thing, or fails long after its start."""
+
+    @pytest.mark.parametrize("value", ["true", "1"])
+    def test_a_misspelt_flag(self, value):
+        with pytest.raises(UserError, match=r"no flag --use-tiss, and would ignore it. Did you mean 'use-tis'"):
+            plan(f"slime.use-tiss={value}")
+
+    def test_the_batch_size_never_falls_to_one(self):
+        assert (flags()["global-batch-size"], flags()["num-steps-per-rollout"]) == ("64", "1")
+        assert flags("train.optimizer_steps=4")["global-batch-size"] == "16"
+        with pytest.raises(UserError, match=r"train\.optimizer_steps"):
+            plan("slime.global-batch-size=false")
+
+    def test_a_batch_that_does_not_divide_the_rollout(self):
+        with pytest.raises(UserError, match="must divide a step's 64 answers"):
+            plan("train.optimizer_steps=3")
+
+    @pytest.mark.parametrize("override", ["slime.use-dynamic-batch-size=false", "slime.micro-batch-size=4"])
+    def test_the_token_budget_is_always_in_force(self, override):
+        assert "use-dynamic-batch-size" in flags()
+        with pytest.raises(UserError, match=r"parallel\.tokens_per_gpu"):
+            plan(override)
+
+    def test_metadata_is_always_the_staged_dict(self, tmp_path):
+        assert flags("run.dir=r")["prompt-data"] == str(tmp_path / "r/data/train.jsonl")
+        with pytest.raises(UserError, match="metadata-key is refused"):
+            plan("slime.metadata-key=conversation_id")
+
+    def test_qwen3_2507_has_its_own_rotary_base(self):
+        assert flags(recipe="qwen3-oci")["rotary-base"] == "5000000"
+
+    def test_llama_rope_scaling(self, tmp_path):
+        write_model(tmp_path / "3.1", SMALL_LLAMA | {"rope_scaling": LLAMA3_ROPE})
+        write_model(tmp_path / "3.2", SMALL_LLAMA | {"rope_scaling": LLAMA3_ROPE | {"factor": 32.0}})
+        assert "use-rope-scaling" in flags("model.path=3.1")
+        with pytest.raises(UserError, match="slime always uses 8"):
+            plan("model.path=3.2")
+        with pytest.raises(UserError, match="never passes it"):
+            plan("model.path=3.1", "slime.rope-scaling-factor=32")
+
+    def test_a_short_run_has_no_interval_of_zero(self):
+        short = flags("train.total_prompts=16")
+        assert (short["save-interval"], short["eval-interval"]) == ("1", "1")
+
+    def test_load_is_passed_only_for_a_whole_checkpoint(self, tmp_path):
+        assert "load" not in flags("run.dir=r")
+        with pytest.raises(UserError, match=r"--load follows from run\.dir"):
+            plan("slime.load=typo")
+        write_megatron_checkpoint(tmp_path / "r/checkpoints", 4)
+        assert flags("run.dir=r")["load"] == str(tmp_path / "r/checkpoints")
+        (tmp_path / "r/checkpoints/rollout/global_dataset_state_dict_4.pt").unlink()
+        with pytest.raises(UserError, match="data from its start again"):
+            plan("run.dir=r")
+
+    def test_no_reference_model_without_a_kl_term(self):
+        assert not {"use-kl-loss", "kl-loss-coef", "kl-coef"} & flags().keys()
+        assert flags("train.kl_coef=0.001").items() >= {"use-kl-loss": "", "kl-loss-coef": "0.001"}.items()
+
+    @pytest.mark.parametrize("kl", ["train.kl_coef=0.001", "slime.kl-coef=0.001"])
+    def test_resuming_would_sample_from_the_reference(self, tmp_path, kl):
+        assert "cannot be resumed" in plan("run.dir=r", kl).describe()
+        write_megatron_checkpoint(tmp_path / "r/checkpoints", 4)
+        with pytest.raises(UserError, match="from the reference model"):
+            plan("run.dir=r", kl)
+        assert "load" in flags("run.dir=r", kl, recipe="qwen3-oci")
+
+    def test_resuming_with_another_length(self, tmp_path):
+        write_megatron_checkpoint(tmp_path / "r/checkpoints", 4)
+        assert "override-opt-param-scheduler" in flags("run.dir=r", "train.steps=9")
+
+    def test_the_wandb_key_stays_in_the_environment(self, monkeypatch):
+        assert "use-wandb" not in flags()
+        monkeypatch.setenv("WANDB_API_KEY", "k" * 40)
+        assert "use-wandb" in flags()
+        assert "k" * 40 not in plan().model_dump_json()
+
+    def test_group_rm_with_evaluation(self):
+        with pytest.raises(UserError, match="first evaluation"):
+            plan("slime.group-rm=true")
+        assert "group-rm" in flags("slime.group-rm=true", "data.eval=")
+
+    @pytest.mark.parametrize("tp", [1, 2, 4, 8])
+    def test_the_vocabulary_is_never_padded(self, tp):
+        planned = flags(f"parallel.tp={tp}", "parallel.cp=1", recipe="qwen3-oci")
+        assert QWEN3["vocab_size"] % (int(planned["make-vocab-size-divisible-by"]) * tp) == 0
+
+    def test_a_vocabulary_that_would_need_padding(self, tmp_path):
+        write_model(tmp_path / "m", SMALL_LLAMA | {"vocab_size": 511})
+        with pytest.raises(UserError, match="511 vocabulary entries"):
+            plan("model.path=m")

@@ -1,0 +1,58 @@
+"""Full-size plans against the slime at SLIME_HOME."""
+
+import os
+
+import pytest
+from support import run, succeeded
+
+from rl_train_slime.engines.slime.checkouts import slime_home
+from rl_train_slime.engines.slime.flag_table import recorded_table
+from rl_train_slime.engines.slime.parser import ask_parser
+from rl_train_slime.launch.environments import package_path
+from rl_train_slime.launch.planning import make_plan, plan_problems
+from rl_train_slime.models.source import find_model
+from rl_train_slime.recipes import load_recipe
+from rl_train_slime.rehearsal.environment import rehearsal_python
+from rl_train_slime.rehearsal.settings import with_cpu_variables
+
+pytestmark = pytest.mark.slime
+
+
+def parse(name, overrides=(), extra=()):
+    recipe = with_cpu_variables(load_recipe(name, overrides))
+    model = find_model(recipe.model.path)
+    plan = make_plan(recipe, model, rehearsal_python())
+    return ask_parser(plan.argv[0], [*plan.argv[2:], *extra], plan.env, model.config)
+
+
+@pytest.mark.parametrize("overrides", [[], ["reward=coderm"]], ids=["test", "rm"])
+@pytest.mark.parametrize(("name", "batch"), [("glm4-kodcode", 64), ("qwen3-oci", 128)])
+def test_slime_accepts_every_flag_of_the_four_launches(name, batch, overrides, monkeypatch):
+    if overrides:
+        monkeypatch.setenv("WANDB_API_KEY", "k" * 40)
+    report = parse(name, overrides)
+    assert report.problems == []
+    assert report.parsed["global_batch_size"] == batch
+    assert report.parsed["padded_vocab_size"] == report.parsed["vocab_size"]
+    assert not report.parsed["use_kl_loss"]
+    assert report.parsed["load"] == report.parsed["ref_load"]
+
+
+def test_an_ignored_flag_is_seen_and_the_recorded_table_is_true():
+    report = parse("glm4-kodcode", extra=["--no-such-flag"])
+    assert report.problems == ["slime would ignore '--no-such-flag'."]
+    assert [spec for name, spec in report.table.items() if recorded_table().get(name) != spec] == []
+
+
+def test_slimes_own_validation_is_reported():
+    recipe = with_cpu_variables(load_recipe("glm4-kodcode", ["slime.use-tis=true", "slime.use-rollout-logprobs=true"]))
+    [problem] = plan_problems(recipe, find_model(recipe.model.path), parser_python=rehearsal_python())
+    assert "cannot be set at the same time" in problem
+
+
+@pytest.mark.parametrize("function", ["code_reward_kodcode.tests_rm", "code_reward_oci.tests_rm"])
+def test_slimes_reward_contract(function, tmp_path):
+    contract = slime_home() / "tests/plugin_contracts/test_plugin_path_loading_contracts.py"
+    env = os.environ | {"SLIME_CONTRACT_CUSTOM_RM_PATH": function, "PYTHONPATH": f"{package_path()}:{slime_home()}"}
+    result = run(rehearsal_python(), "-m", "pytest", "-p", "no:cacheprovider", contract, "-k", "custom_rm", env=env)
+    assert "2 passed" in succeeded(result).stdout

@@ -1,0 +1,38 @@
+import random
+
+import pytest
+
+from rl_train_slime.evaluation.statistics import evaluate, gain_from_finishing, interval, step_metrics
+from rl_train_slime.rewards import Status, Verdict
+
+PASS, FAIL, NONE = Verdict(1.0, Status.PASSED), Verdict(0.0, Status.FAILED), Verdict(-1.0, Status.NO_ANSWER)
+
+
+def test_independent_answers_get_wilsons_interval():
+    assert interval([True] * 50 + [False] * 50, range(100)) == pytest.approx((0.404, 0.596), abs=1e-3)
+    assert interval([False] * 10, range(10)) == pytest.approx((0, 0.2775), abs=1e-3)
+
+
+def test_the_interval_keeps_its_coverage_when_families_pass_together():
+    generator = random.Random(0)
+    families = [family for family in range(19) for _ in range(8)]
+    covered = 0
+    for _ in range(500):
+        skill = [generator.betavariate(0.5, 0.5) for _ in range(19)]
+        low, high = interval([generator.random() < skill[family] for family in families], families)
+        covered += low <= 0.5 <= high
+    assert covered / 500 > 0.92
+
+
+def test_finishing_the_code_block_is_reported_apart():
+    before = evaluate(0, [PASS, FAIL, NONE, NONE], range(4))
+    only_format = evaluate(1, [PASS, FAIL, PASS, FAIL], range(4))
+    only_code = evaluate(1, [PASS, PASS, NONE, NONE], range(4))
+    assert (before.pass_rate, before.answered, before.pass_rate_when_answered) == (0.25, 0.5, 0.5)
+    assert gain_from_finishing(before, only_format) == 0.25
+    assert gain_from_finishing(before, only_code) == 0
+
+
+def test_a_step_counts_groups_that_teach_nothing():
+    metrics = step_metrics([PASS, PASS, FAIL, NONE], "aabb")
+    assert (metrics["reward"], metrics["no_signal"], metrics["status/no_answer"]) == (0.25, 0.5, 0.25)

@@ -1,0 +1,120 @@
+"""The real launch path on real Ray, with pretended GPUs and a scripted trainer that misbehaves on request."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+from support import BUNDLED, RL_TRAIN, SMALL_LLAMA, run, still_running, succeeded, wait_for, write_model
+
+SECRET = "0123456789abcdef" * 2
+PARSER = """
+import argparse
+from rl_train_slime.engines.slime.flag_table import recorded_table
+
+def parse_args():
+    parser = argparse.ArgumentParser(allow_abbrev=False, add_help=False)
+    for name, spec in recorded_table().items():
+        parser.add_argument("--" + name, **({"action": "store_true"} if spec.nargs == 0 else {"nargs": spec.nargs}))
+    parser.add_argument("--only-in-this-slime")
+    return parser.parse_known_args()[0]
+"""
+TRAINER = """
+import json, os, pathlib, subprocess, sys, time
+print("the key is", os.environ.get("WANDB_API_KEY"))
+run = pathlib.Path(os.environ["RL_TRAIN_RUN_DIR"])
+(run / "metrics.jsonl").write_text(json.dumps({"step": 1, "reward": 0, "no_signal": 1}) + "\\n")
+if os.environ["ENDING"] == "never":
+    subprocess.Popen(["sh", "-c", "trap '' TERM; while :; do sleep 1; done"], start_new_session=True)
+pathlib.Path("started.json").write_text(json.dumps({"argv": sys.argv, "pid": os.getpid()}))
+time.sleep(600) if os.environ["ENDING"] == "never" else sys.exit(int(os.environ["ENDING"]))
+"""
+
+
+@pytest.fixture
+def launch(tmp_path, pretend_gpus, loopback_only, monkeypatch):
+    files = {
+        "slime/train.py": TRAINER,
+        "slime/slime/utils/arguments.py": PARSER,
+        "Megatron-LM/megatron/training/__init__.py": "",
+        "Megatron-LM/megatron/core/transformer/transformer_layer.py": "post_self_attn_layernorm = None",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    write_model(tmp_path / "m", SMALL_LLAMA)
+    pretend_gpus(8)
+    monkeypatch.setenv("WANDB_API_KEY", SECRET)
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    layout = ["gpus.train=1", "gpus.rollout=1", "parallel.tp=1", "parallel.cp=1", "train.steps=1"]
+    return [*loopback_only, *RL_TRAIN, "run", "glm4-kodcode", "model.path=m", "run.dir=r", *BUNDLED, *layout]
+
+
+def started():
+    wait_for(lambda: Path("started.json").exists() and Path("started.json").read_text())
+    return json.loads(Path("started.json").read_text())
+
+
+def test_the_job_gets_the_plan_unchanged_and_its_status_is_ours(launch, tmp_path):
+    hostile = """a "b" $(touch pwned) `touch pwned`; 'c' \\"""
+    result = run(*launch, "env.ENDING=7", f"slime.only-in-this-slime={hostile}")
+    assert result.returncode == 7, result.stdout + result.stderr
+    assert started()["argv"] == json.loads((tmp_path / "r/plan.json").read_text())["argv"][1:]
+    assert started()["argv"][-1] == hostile
+    assert not (tmp_path / "pwned").exists()
+    assert not (tmp_path / "r/summary.json").exists()
+    assert "the key is [secret]" in result.stdout
+    assert "the key is [secret]" in (tmp_path / "r/train.log").read_text()
+    assert [file for file in (tmp_path / "r").rglob("*") if file.is_file() and SECRET in file.read_text()] == []
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "launcher-killed"])
+def test_stopping_ends_all_that_we_started_and_nothing_else(launch, stop):
+    with (
+        subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as bystander,
+        subprocess.Popen([*launch, "env.ENDING=never"], start_new_session=True) as launcher,
+    ):
+        try:
+            trainer = started()["pid"]
+            ours = psutil.Process(launcher.pid).children(recursive=True)
+            command_lines = [" ".join(process.cmdline()) for process in still_running(ours)]
+        finally:
+            os.killpg(launcher.pid, stop)
+        assert trainer in [process.pid for process in ours]
+        assert not any(SECRET in line for line in command_lines)
+        assert launcher.wait(120) == (130 if stop == signal.SIGINT else -signal.SIGKILL)
+        wait_for(lambda: not still_running(ours), seconds=1 if stop == signal.SIGINT else 120)
+        assert bystander.poll() is None
+        bystander.communicate(b"\n")
+
+
+def test_joining_a_cluster_stops_only_our_job(launch, loopback_only, monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "t" * 32)
+    join = [*launch, "ray.address=http://127.0.0.1:8265"]
+    assert "No Ray dashboard answers" in run(*join).stderr
+    head = [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--block", "--num-gpus=2", "--num-cpus=1"]
+    with (
+        tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder,
+        subprocess.Popen([*loopback_only, *head, "--disable-usage-stats", f"--temp-dir={folder}"]) as cluster,
+    ):
+        try:
+            wait_for(lambda: "8265 has 2" in run(*join, "gpus.rollout=2").stderr)
+            with subprocess.Popen([*join, "env.ENDING=never"]) as launcher:
+                try:
+                    job = psutil.Process(started()["pid"])
+                    leftovers = job.children()
+                finally:
+                    launcher.send_signal(signal.SIGINT)
+            assert launcher.returncode == 130
+            assert not still_running([job])
+            for process in still_running(leftovers):
+                process.kill()
+            assert "nothing to learn from" in succeeded(run(*join, "env.ENDING=0")).stdout
+        finally:
+            for process in [*psutil.Process(cluster.pid).children(recursive=True), cluster]:
+                process.kill()

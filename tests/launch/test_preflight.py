@@ -1,0 +1,124 @@
+import json
+import shutil
+import socket
+from types import SimpleNamespace
+
+import pytest
+from support import GLM4, write_megatron_checkpoint, write_model
+
+from rl_train_slime.data.rows import read_rows
+from rl_train_slime.engines.machine import gpu_count
+from rl_train_slime.errors import UserError
+from rl_train_slime.launch.preflight import preflight
+from rl_train_slime.launch.resume import locked, resume_step
+from rl_train_slime.recipes import load_recipe
+from rl_train_slime.runs import RunDir
+
+DATA = {"train": read_rows("bundled:train")}
+
+
+def test_every_problem_is_reported_at_once(tmp_path, pretend_gpus, monkeypatch):
+    pretend_gpus(4)
+    (write_model(tmp_path / "m", GLM4) / "model.safetensors").unlink()
+    (tmp_path / "bad.jsonl").write_text("{\n")
+    (tmp_path / "half").mkdir()
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=10**11))
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(UserError) as refusal:
+        overrides = [
+            "model.path=m",
+            "model.converted=half",
+            "data.train=bad.jsonl",
+            "parallel.pp=3",
+            "reward=no.such:f",
+        ]
+        overrides += ["train.optimizer_steps=5", f"ray.port={taken.getsockname()[1]}", "slime.use-tiss=true"]
+        preflight(load_recipe("glm4-kodcode", overrides))
+    for part in (
+        *("needs 6 GPUs, and this machine has 4", "slime is not at", "Megatron-LM is not at", "is in use"),
+        *("cannot be loaded", "line 1", "kodcode-test.jsonl does not exist", "must be a multiple", "40 layers"),
+        *("must divide a step's 64", "not a torch_dist checkpoint", "use-tiss", "100 GB free", "model.safetensors"),
+    ):
+        assert part in str(refusal.value)
+    assert not (tmp_path / "ckpt").exists()
+
+
+def test_a_sandbox_that_cannot_pass_a_right_answer_stops_the_launch(tmp_path, monkeypatch):
+    def refuse(reward, limits):
+        raise UserError(f"no {limits.backend} here")
+
+    monkeypatch.setattr("rl_train_slime.launch.preflight.check_ready", refuse)
+    with pytest.raises(UserError, match="no landlock here"):
+        preflight(load_recipe("glm4-kodcode"))
+
+
+def test_a_model_too_large_for_the_cpu(tmp_path):
+    write_model(tmp_path / "m", GLM4 | {"num_hidden_layers": 40_000})
+    with pytest.raises(UserError, match="GB of memory"):
+        preflight(load_recipe("quickstart", ["model.path=m", "local.device=cpu"]))
+
+
+def test_an_unpatched_megatron(tmp_path):
+    (tmp_path / "Megatron-LM/megatron/training").mkdir(parents=True)
+    (tmp_path / "Megatron-LM/megatron/core/transformer").mkdir(parents=True)
+    (tmp_path / "Megatron-LM/megatron/core/transformer/transformer_layer.py").touch()
+    with pytest.raises(UserError, match="lacks slime's patch"):
+        preflight(load_recipe("glm4-kodcode"))
+
+
+@pytest.mark.parametrize(("visible", "count"), [("", 0), ("-1", 0), ("0,2", 2), ("1,9,2", 1), ("GPU-1, GPU-2", 2)])
+def test_only_visible_gpus_count(pretend_gpus, monkeypatch, visible, count):
+    pretend_gpus(4)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert gpu_count() == count
+
+
+class TestRunDirectory:
+    def recipe(self, *overrides):
+        return load_recipe("glm4-kodcode", ["run.dir=r", *overrides])
+
+    @pytest.fixture
+    def run(self, tmp_path):
+        run = RunDir(tmp_path / "r")
+        run.write_recipe(self.recipe())
+        run.stage("train", DATA["train"])
+        write_megatron_checkpoint(run.checkpoints, 9)
+        return run
+
+    def test_safe_changes_resume(self, run):
+        assert run.read_recipe() == self.recipe()
+        assert resume_step(self.recipe("train.steps=2000", "ray.port=1"), DATA) == 10
+
+    def test_a_moved_run_resumes(self, run, tmp_path):
+        run.path.rename(tmp_path / "moved")
+        assert resume_step(self.recipe("run.dir=moved"), DATA) == 10
+
+    def test_other_changes_are_refused_with_the_difference(self, run):
+        with pytest.raises(UserError, match=r"(?s)train.lr was 1e-06, and is now 0.1.*other rows.*already trained 10"):
+            resume_step(self.recipe("train.lr=0.1", "train.steps=5"), {"train": DATA["train"][1:]})
+
+    def test_anything_may_change_before_the_first_checkpoint(self, run):
+        shutil.rmtree(run.checkpoints)
+        assert resume_step(self.recipe("parallel.tp=1"), DATA) == 0
+
+    def test_someone_elses_folder_is_left_alone(self, tmp_path):
+        (tmp_path / "r/model").mkdir(parents=True)
+        with pytest.raises(UserError, match="not one of our runs"):
+            resume_step(self.recipe(), DATA)
+
+    @pytest.mark.parametrize(("content", "message"), [(json.dumps({"format_version": 99}), "newer"), ("[", "damaged")])
+    def test_an_unreadable_recipe(self, run, content, message):
+        run.recipe_file.write_text(content)
+        with pytest.raises(UserError, match=message):
+            resume_step(self.recipe(), DATA)
+
+    def test_steps_after_the_checkpoint_and_a_torn_line_are_forgotten(self, run):
+        for step in (9, 10, 11):
+            run.add_metrics({"step": step, "grad_norm": float("nan")})
+        with run.metrics_file.open("a") as file:
+            file.write('{"step": 1')
+        run.rewind(10)
+        assert run.metrics() == [{"step": 9, "grad_norm": None}, {"step": 10, "grad_norm": None}]
+
+    def test_two_launches_cannot_share_it(self, run):
+        with locked(run), pytest.raises(UserError, match="Another launch"), locked(run):
+            pass

@@ -1,0 +1,65 @@
+import sys
+
+import pytest
+from support import CHECKOUT, run, succeeded
+
+from rl_train_slime.engines.plan import Plan, Service
+from rl_train_slime.errors import UserError
+from rl_train_slime.launch.environments import environment_python, our_requirements, package_path
+from rl_train_slime.launch.launcher import run_plan
+from rl_train_slime.recipes import load_recipe
+
+
+def supervise(trainer, services=(), **options):
+    recipe = load_recipe("quickstart", ["run.dir=r"])
+    plan = Plan(argv=[sys.executable, "-c", trainer], env={}, services=list(services), run_dir="r")
+    return run_plan(recipe, plan, {}, **options)
+
+
+def test_a_service_that_dies_stops_the_run_with_its_last_words(capfd, loopback_only):
+    service = Service(name="judge", argv=["sh", "-c", "echo out of luck; exit 3"], ready_url="http://127.0.0.1:1/")
+    assert supervise("", [service], loopback_only=True) == 1
+    assert "judge ended with status 3" in (stderr := capfd.readouterr().err)
+    assert "out of luck" in stderr
+
+
+def test_a_killed_trainer_is_explained(capfd):
+    assert supervise("import os; os.kill(os.getpid(), 9)") == 137
+    assert "memory ran out" in capfd.readouterr().err
+
+
+def test_success_without_the_last_step_is_an_error():
+    with pytest.raises(UserError, match="never reported step"):
+        supervise("")
+
+
+def test_an_isolated_run_sees_only_loopback(capfd, loopback_only):
+    supervise(
+        "import socket; print('interfaces:', socket.if_nameindex()[0], 'eth' in open('/proc/net/dev').read()); exit(1)",
+        loopback_only=True,
+    )
+    assert "interfaces: (1, 'lo') False" in capfd.readouterr().out
+
+
+def test_an_environment_is_built_once_and_sees_only_our_package(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    python = environment_python("empty", [])
+    assert environment_python("empty", []) == python
+    assert capsys.readouterr().out.count("Setting up") == 1
+    script = "import importlib.util as u; print([bool(u.find_spec(m)) for m in ('rl_train_slime', 'code_reward_oci', 'typer')])"
+    assert (
+        succeeded(run(python, "-c", script, env={"PYTHONPATH": str(package_path())})).stdout == "[True, True, False]\n"
+    )
+
+
+def test_a_failed_set_up_is_never_taken_for_a_finished_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    with pytest.raises(UserError, match="could not be set up"):
+        environment_python("broken", [["--no-index", "./nothing-here"]])
+    assert list(tmp_path.glob("*/*/ready")) == []
+
+
+def test_the_local_engines_pins_agree_with_the_constraints():
+    pins = set(our_requirements("local")) - set(our_requirements())
+    assert any(pin.startswith("torch==") for pin in pins)
+    assert pins <= set((CHECKOUT / "constraints.txt").read_text().splitlines())
