@@ -13,7 +13,7 @@ import psutil
 
 from rl_train_slime.recipes.secrets import secret_values
 
-GRACE_SECONDS = 10
+GRACE_SECONDS = 5
 
 
 class Child:

@@ -1,6 +1,7 @@
 """Recipes as flat `section.key` names, which is how users type them and how errors name them."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -76,12 +77,13 @@ def parse_override(override: str) -> tuple[str, Any]:
     try:
         return key, TypeAdapter(KEYS[key]).validate_python(text)
     except ValidationError:
-        return key, text  # Validating the whole recipe reports it, together with any other mistake.
+        # Validating the whole recipe reports it, with any other mistake. A number out of range stays a number.
+        return key, int(text) if re.fullmatch(r"-?\d{1,18}", text) else text
 
 
 def _spelling(key: str) -> str:
     section, _, name = key.partition(".")
-    return f"slime.{name.lstrip('-').replace('_', '-')}" if section == "slime" else key
+    return f"slime.{name.lstrip('-').replace('_', '-')}" if section == "slime" and name else key
 
 
 def _flag_value(text: str) -> Any:

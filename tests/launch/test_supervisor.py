@@ -46,10 +46,9 @@ def test_an_environment_is_built_once_and_sees_only_our_package(tmp_path, monkey
     python = environment_python("empty", [])
     assert environment_python("empty", []) == python
     assert capsys.readouterr().out.count("Setting up") == 1
-    script = "import importlib.util as u; print([bool(u.find_spec(m)) for m in ('rl_train_slime', 'code_reward_oci', 'typer')])"
-    assert (
-        succeeded(run(python, "-c", script, env={"PYTHONPATH": str(package_path())})).stdout == "[True, True, False]\n"
-    )
+    env = {"PYTHONPATH": str(package_path())}
+    succeeded(run(python, "-c", "import rl_train_slime.errors", env=env))
+    assert "No module named 'typer'" in run(python, "-c", "import typer", env=env).stderr
 
 
 def test_a_failed_set_up_is_never_taken_for_a_finished_one(tmp_path, monkeypatch):

@@ -40,6 +40,7 @@ def redirect_cuda(torch: Any) -> None:
     torch.cuda.random.get_rng_state = torch.cuda.get_rng_state
     torch.Tensor.cuda = torch.nn.Module.cuda = lambda self, *_, **__: self
     torch.Tensor.type = _cuda_type_for_the_optimizer(torch.Tensor.type)
+    torch.matmul, torch.Tensor.matmul = _in_fp32(torch.matmul), _in_fp32(torch.Tensor.matmul)
     for name in FACTORIES:
         setattr(torch, name, _on_cpu(getattr(torch, name)))
 
@@ -56,6 +57,17 @@ def _on_cpu(factory: Callable[..., Any]) -> Callable[..., Any]:
         return factory(*args, **options)
 
     return make
+
+
+def _in_fp32(matmul: Callable[..., Any]) -> Callable[..., Any]:
+    """A GPU sums bf16 products in fp32 too, and most CPUs are many times slower when torch does it in bf16."""
+
+    def multiply(left: Any, right: Any, **options: Any) -> Any:
+        if options or not str(left.dtype) == str(right.dtype) == "torch.bfloat16":
+            return matmul(left, right, **options)
+        return matmul(left.float(), right.float()).bfloat16()
+
+    return multiply
 
 
 def _cuda_type_for_the_optimizer(real_type: Callable[..., Any]) -> Callable[..., Any]:
