@@ -5,7 +5,5 @@ FROM slimerl/slime:${SLIME_TAG}
 WORKDIR /root/rl-train-slime
 COPY . .
 
-# Every package in the image is pinned to the version it has, so pip fails rather than replace one.
-RUN python3 -m pip list --format=freeze --exclude-editable > /tmp/image-packages.txt \
-    && python3 -m pip install --no-cache-dir --constraint /tmp/image-packages.txt --editable . \
-    && rl-train plan glm4-kodcode > /dev/null
+# The script installs the package on its first use, and replaces none of the image's own.
+RUN bash scripts/run-glm4.sh test --dry-run > /dev/null

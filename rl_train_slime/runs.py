@@ -92,10 +92,14 @@ class RunDir:
         _append(self.evaluations_file, asdict(evaluation))
 
     def rewind(self, step: int) -> None:
-        """Forget the steps after the checkpoint at `step`, since they will be trained again."""
+        """Set aside the steps after the checkpoint at `step`, since they will be trained again."""
         self.summary_file.unlink(missing_ok=True)
         for file in (self.metrics_file, self.evaluations_file):
-            write_jsonl(file, [row for row in _read_complete_lines(file) if step and row["step"] <= step])
+            rows = _read_complete_lines(file)
+            kept = [row for row in rows if step and row["step"] <= step]
+            for row in rows[len(kept) :]:
+                _append(file.with_suffix(".discarded.jsonl"), row)
+            write_jsonl(file, kept)
 
 
 def _append(path: Path, row: Mapping[str, Any]) -> None:

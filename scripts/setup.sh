@@ -26,13 +26,24 @@ use_venv() {
 # slime must run under the container's own Python, which a .venv would hide.
 use_trainer_python() {
   PYTHON=python3
-  if has_package rl-train-slime; then return; fi
+  local installed
+  installed=$(python3 -P -c 'import rl_train_slime as package; print(package.__path__[0])' 2>/dev/null) || true
+  if [[ $installed -ef $CHECKOUT/rl_train_slime ]] && has_package rl-train-slime; then return; fi
   if has_package sglang && has_package ray; then
     echo "Installing rl-train-slime beside SGLang and Ray..." >&2
-    python3 -m pip install --quiet --disable-pip-version-check --editable "$CHECKOUT" >&2
+    install_keeping_packages
   else
     use_venv ""
   fi
+}
+
+# Every package is pinned to the version it has, so that pip fails rather than replace one.
+install_keeping_packages() {
+  local pins
+  pins=$(mktemp)
+  python3 -m pip list --format=freeze --exclude-editable --exclude rl-train-slime >"$pins"
+  python3 -m pip install --quiet --disable-pip-version-check --constraint "$pins" --editable "$CHECKOUT" >&2
+  rm "$pins"
 }
 
 has_package() {

@@ -1,7 +1,9 @@
 """What this machine has, found without importing torch."""
 
+import contextlib
 import os
 import re
+import socket
 import subprocess
 
 NVIDIA_SMI_SECONDS = 60
@@ -23,6 +25,11 @@ def gpu_count() -> int:
 
 def has_nvlink() -> bool:
     return re.search(r"\bNV\d+\b", _nvidia_smi("topo", "-m")) is not None
+
+
+def free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as held:
+        return [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
 def _nvidia_smi(*arguments: str) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import re
 import shutil
 import socket
 from pathlib import Path
@@ -22,7 +23,7 @@ GB = 10**9
 CHECKPOINT_BYTES = {"slime": 14, "local": 12}
 CPU_TRAINING_BYTES = 16
 FROZEN_BYTES = 4
-DOWNLOAD_BYTES = 2
+BF16_BYTES = 2
 CLUSTER_SECONDS = 20
 WITHOUT_GPUS = (
     "Add --rehearse to try this launch on the CPU, or run `bash scripts/quickstart.sh` to train a small model."
@@ -34,6 +35,8 @@ def gpu_problems(recipe: Recipe) -> list[str]:
         if recipe.local.device == "cuda" and (found := gpu_count()) < recipe.gpus.train:
             return [f"local.device=cuda needs {recipe.gpus.train} GPU(s) (gpus.train), and this machine has {found}."]
         return []
+    if not recipe.ray.address and re.search("GPU-|MIG-", os.environ.get("CUDA_VISIBLE_DEVICES", "")):
+        return ["slime needs CUDA_VISIBLE_DEVICES to list GPUs by number, not by UUID."]
     place = f"the Ray cluster at {recipe.ray.address}" if recipe.ray.address else "this machine"
     found = _cluster_gpus(recipe.ray.address) if recipe.ray.address else gpu_count()
     if found >= recipe.gpus.total:
@@ -84,7 +87,7 @@ def parameter_count(model: ModelSource) -> int:
     with contextlib.suppress(UserError):
         return read_architecture(model.config, model.name).parameters
     weights = model.folder.glob("*.safetensors") if model.folder else ()
-    return sum(file.stat().st_size for file in weights if file.exists()) // DOWNLOAD_BYTES
+    return sum(file.stat().st_size for file in weights if file.exists()) // BF16_BYTES
 
 
 def memory_problems(recipe: Recipe, model: ModelSource) -> list[str]:
@@ -107,20 +110,25 @@ def disk_problems(recipe: Recipe, model: ModelSource, steps_done: int) -> list[s
     problems = []
     parameters = parameter_count(model)
     saves = math.ceil((recipe.steps - steps_done) / recipe.save_every)
-    only_adapters = recipe.engine == "local" and recipe.local.lora_rank
-    each = 0 if only_adapters else parameters * CHECKPOINT_BYTES[recipe.engine]
+    each = parameters * _checkpoint_bytes(recipe)
     if saves * each > (free := shutil.disk_usage(folder).free):
         problems.append(
             f"{saves} checkpoint(s) of about {each / GB:.1f} GB need {saves * each / GB:.0f} GB, and {folder} has "
             f"{free / GB:.0f} GB free. Move run.dir, or save less often with train.saves or train.save_every."
         )
     cache = _nearest_existing(Path(HF_HUB_CACHE))
-    download = parameters * DOWNLOAD_BYTES if model.on_hub and model.missing_files() else 0
+    download = parameters * BF16_BYTES if model.on_hub and model.missing_files() else 0
     if download > (free := shutil.disk_usage(cache).free):
         problems.append(
             f"{model.name} is {download / GB:.0f} GB, and {cache} has {free / GB:.0f} GB free. Set HF_HOME."
         )
     return problems
+
+
+def _checkpoint_bytes(recipe: Recipe) -> int:
+    if recipe.engine == "local" and recipe.local.lora_rank:
+        return 0
+    return BF16_BYTES if recipe.slime.get("no-save-optim") else CHECKPOINT_BYTES[recipe.engine]
 
 
 def _nearest_existing(path: Path) -> Path:

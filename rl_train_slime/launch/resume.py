@@ -17,6 +17,7 @@ MAY_CHANGE = (
     *("name", "description", "run.dir", "run.wandb_project", "data.train", "data.eval"),
     *("train.steps", "train.total_prompts", "train.saves", "train.save_every", "eval.times", "eval.every"),
     *("ray.*", "env.*", "gpus.memory_share", "gpus.nvls", "parallel.tokens_per_gpu", "local.device", "sandbox.backend"),
+    *("gpus.rollout", "gpus.per_engine", "slime.recompute-*", "slime.log-probs-*", "slime.*timeout*", "slime.save-hf"),
     *("slime.sglang-*", "slime.*wandb*", "slime.rollout-external-engine-addrs"),
 )
 
@@ -31,7 +32,16 @@ def resume_step(recipe: Recipe, data: Mapping[Split, list[Row]]) -> int:
         return 0
     stored = run.read_recipe()
     step = saved_step(stored.model_copy(update={"run": recipe.run}))
-    if step == 0 and not run.summary_file.exists():
+    if stored.is_rehearsal != recipe.is_rehearsal and (step or run.metrics()):
+        held = (
+            "a rehearsal. Delete it, or choose another run.dir"
+            if stored.is_rehearsal
+            else "a real run. Leave run.dir out"
+        )
+        raise UserError(f"{run.path} holds {held}.")
+    if step == 0 and run.summary_file.exists():
+        raise UserError(f"{run.path} has finished, and its checkpoints are gone. Choose another run.dir.")
+    if step == 0:
         return 0
     changes = [
         f"{key} was {old!r}, and is now {new!r}."

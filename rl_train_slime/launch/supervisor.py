@@ -17,6 +17,7 @@ from pathlib import Path
 
 import httpx
 
+from rl_train_slime.engines.machine import free_ports
 from rl_train_slime.engines.plan import Cluster, Plan
 from rl_train_slime.errors import UserError
 from rl_train_slime.launch import linux
@@ -91,7 +92,10 @@ class Supervisor:
         parent = tempfile.gettempdir() if len(tempfile.gettempdir()) < 16 else "/tmp"
         self.ray_folder = Path(tempfile.mkdtemp(prefix="rl-ray-", dir=parent))
         self.env[TOKEN_VARIABLE] = users_token() or secrets.token_hex(32)
-        self._start_service("ray", [*argv, f"--temp-dir={self.ray_folder}"], {})
+        self.env.setdefault("RAY_AUTH_MODE", "token")  # Some releases check tokens only when asked.
+        # Unlike Ray's other ports, this one has a fixed default and cannot be left to the kernel.
+        client_port = f"--ray-client-server-port={free_ports(1)[0]}"
+        self._start_service("ray", [*argv, f"--temp-dir={self.ray_folder}", client_port], {})
 
     def _submission(self, cluster: Cluster) -> list[str]:
         return [self.plan.argv[0], "-P", str(RAY_JOB), cluster.address, str(self.run.plan_file)]

@@ -63,10 +63,17 @@ def validate(settings: Mapping[str, Any]) -> Recipe:
 def _find(source: str) -> Path:
     if source in shipped_names():
         return SHIPPED / f"{source}.toml"
-    path = Path(source).expanduser()
+    path = _expanded(source)
     if not path.is_file():
         raise UserError(f"'{source}' is neither a shipped recipe nor a file. {did_you_mean(source, shipped_names())}")
     return path
+
+
+def _expanded(path: str) -> Path:
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        raise UserError(f"'{path}' starts with the home folder of a user who does not exist. Is a / missing?") from None
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
@@ -103,6 +110,9 @@ def _cross_checks(recipe: Recipe) -> list[str]:
             check_name(reward)
     if recipe.sandbox.backend not in BACKENDS:
         problems.append(f"Unknown sandbox.backend. {did_you_mean(recipe.sandbox.backend, BACKENDS)}")
+    for path in (recipe.run.dir, recipe.model.path, recipe.model.converted, recipe.data.train, recipe.data.eval):
+        with noted_in(problems):
+            _expanded(path or "")
     if recipe.steps == 0:
         problems.append(
             f"train.total_prompts ({recipe.train.total_prompts}) is less than one step's "

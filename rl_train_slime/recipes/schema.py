@@ -14,6 +14,7 @@ Port = Annotated[int, Field(ge=1, le=65535)]
 FlagValue = bool | int | float | str | list[int | float | str]
 
 RUNS_FOLDER = Path("ckpt/code-rm")
+REHEARSAL_SUFFIX = "-rehearsal"
 
 
 class Section(BaseModel):
@@ -161,6 +162,10 @@ class Recipe(Section):
     """Further flags for slime, without their leading dashes."""
     env: dict[str, str] = {}
     """Further environment variables for the trainer."""
+
+    @property
+    def is_rehearsal(self) -> bool:
+        return self.name.endswith(REHEARSAL_SUFFIX)
 
     @property
     def steps(self) -> int:

@@ -44,5 +44,4 @@ def cpu_variables(python_path: str | None) -> dict[str, str]:
         "HF_HUB_OFFLINE": "1",
         "WANDB_MODE": "offline",
         "WANDB_ERROR_REPORTING": "false",
-        "no_proxy": f"{LOOPBACK},localhost",
     }

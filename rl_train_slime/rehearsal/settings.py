@@ -1,15 +1,15 @@
 """The recipe that a rehearsal runs. Every difference from the real launch is a recipe key, so it can be listed."""
 
-import contextlib
 import itertools
 import math
-import socket
 from pathlib import Path
 from typing import Any
 
+from rl_train_slime.engines.machine import free_ports
 from rl_train_slime.models.architecture import Architecture
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.recipes.loader import replace
+from rl_train_slime.recipes.schema import REHEARSAL_SUFFIX
 from rl_train_slime.rehearsal.environment import LOOPBACK, cpu_variables
 
 MAX_STEPS = 3
@@ -37,7 +37,7 @@ def with_own_folder(recipe: Recipe) -> Recipe:
     """Unless run.dir is given, each rehearsal gets a new folder beside the real run's."""
     if recipe.run.dir:
         return recipe
-    folders = (Path(f"{recipe.run_dir}-rehearsal-{number}") for number in itertools.count(1))
+    folders = (Path(f"{recipe.run_dir}{REHEARSAL_SUFFIX}-{number}") for number in itertools.count(1))
     return replace(recipe, {"run.dir": str(next(folder for folder in folders if not folder.exists()))})
 
 
@@ -63,6 +63,7 @@ def shortened(recipe: Recipe) -> Recipe:
     steps = min(recipe.steps, MAX_STEPS)
     prompts, samples = min(recipe.rollout.prompts, MAX_PROMPTS), min(recipe.rollout.samples, MAX_SAMPLES)
     changes = {
+        "name": recipe.name + REHEARSAL_SUFFIX,
         "train.steps": steps,
         "train.save_every": min(recipe.train.save_every or steps, steps),
         "train.optimizer_steps": math.gcd(recipe.train.optimizer_steps, prompts * samples),
@@ -77,7 +78,7 @@ def shortened(recipe: Recipe) -> Recipe:
 
 def slime_on_cpu(recipe: Recipe) -> Recipe:
     tp, pp = min(recipe.parallel.tp, MAX_RANKS_A_SPLIT), min(recipe.parallel.pp, MAX_RANKS_A_SPLIT)
-    ray_port, dashboard_port, engine_port = _free_ports(3)
+    ray_port, dashboard_port, engine_port = free_ports(3)
     flags = {name: value for name, value in recipe.slime.items() if not name.startswith(GPU_ONLY_FLAGS)} | CPU_FLAGS
     flags["rollout-external-engine-addrs"] = f"{LOOPBACK}:{engine_port}"
     flags["update-weight-disk-dir"] = str(recipe.run_dir / "weight-sync")
@@ -102,8 +103,3 @@ def slime_on_cpu(recipe: Recipe) -> Recipe:
 
 def with_cpu_variables(recipe: Recipe) -> Recipe:
     return recipe.model_copy(update={"env": recipe.env | cpu_variables(recipe.env.get("PYTHONPATH"))})
-
-
-def _free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as held:
-        return [held.enter_context(socket.create_server((LOOPBACK, 0))).getsockname()[1] for _ in range(count)]

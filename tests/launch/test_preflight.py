@@ -4,7 +4,7 @@ import socket
 from types import SimpleNamespace
 
 import pytest
-from support import GLM4, write_megatron_checkpoint, write_model
+from support import GLM4, read_jsonl, write_megatron_checkpoint, write_model
 
 from rl_train_slime.data.rows import read_rows
 from rl_train_slime.engines.machine import gpu_count
@@ -12,6 +12,7 @@ from rl_train_slime.errors import UserError
 from rl_train_slime.launch.preflight import preflight
 from rl_train_slime.launch.resume import locked, resume_step
 from rl_train_slime.recipes import load_recipe
+from rl_train_slime.rehearsal.settings import shortened
 from rl_train_slime.runs import RunDir
 
 DATA = {"train": read_rows("bundled:train")}
@@ -72,6 +73,13 @@ def test_only_visible_gpus_count(pretend_gpus, monkeypatch, visible, count):
     assert gpu_count() == count
 
 
+def test_slime_needs_gpus_by_number(pretend_gpus, monkeypatch):
+    pretend_gpus(8)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(f"GPU-{index}" for index in range(8)))
+    with pytest.raises(UserError, match="by number"):
+        preflight(load_recipe("glm4-kodcode"))
+
+
 class TestRunDirectory:
     def recipe(self, *overrides):
         return load_recipe("glm4-kodcode", ["run.dir=r", *overrides])
@@ -111,13 +119,27 @@ class TestRunDirectory:
         with pytest.raises(UserError, match=message):
             resume_step(self.recipe(), DATA)
 
-    def test_steps_after_the_checkpoint_and_a_torn_line_are_forgotten(self, run):
+    def test_steps_after_the_checkpoint_and_a_torn_line_are_set_aside(self, run):
         for step in (9, 10, 11):
             run.add_metrics({"step": step, "grad_norm": float("nan")})
         with run.metrics_file.open("a") as file:
             file.write('{"step": 1')
         run.rewind(10)
         assert run.metrics() == [{"step": 9, "grad_norm": None}, {"step": 10, "grad_norm": None}]
+        assert read_jsonl(run.path / "metrics.discarded.jsonl") == [{"step": 11, "grad_norm": None}]
+
+    def test_a_finished_run_without_its_checkpoints_is_not_trained_over(self, run):
+        run.summary_file.write_text("{}")
+        shutil.rmtree(run.checkpoints)
+        with pytest.raises(UserError, match="checkpoints are gone"):
+            resume_step(self.recipe(), DATA)
+
+    def test_rehearsals_and_real_runs_never_mix(self, run):
+        with pytest.raises(UserError, match="holds a real run"):
+            resume_step(shortened(self.recipe()), DATA)
+        run.write_recipe(shortened(self.recipe()))
+        with pytest.raises(UserError, match="holds a rehearsal"):
+            resume_step(self.recipe(), DATA)
 
     def test_two_launches_cannot_share_it(self, run):
         with locked(run), pytest.raises(UserError, match="Another launch"), locked(run):

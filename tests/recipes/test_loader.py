@@ -47,6 +47,7 @@ def test_a_keys_type_decides_how_its_value_is_read():
         ("rollout.samples=1", "rollout.samples: .*2"),
         ("rollout.temperature=0", "rollout.temperature"),
         ("train.total_prompts=3", "less than one step"),
+        ("run.dir=~no-such-user/r", "user who does not exist"),
         ("model.path=", "model.path"),
         ("engine=trl", "'slime' or 'local'"),
         ("eval.reward=coderm", "no pass rate"),

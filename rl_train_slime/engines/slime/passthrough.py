@@ -16,6 +16,11 @@ TRAPS = {
     "rm-url": "slime ignores it beside a custom reward. Set reward=coderm and export CODERM_URL.",
     "reward-key": "our rewards are numbers, not dicts.",
     "eval-reward-key": "our rewards are numbers, not dicts.",
+    "finetune": "it would make a resumed run forget its step.",
+    "start-rollout-id": "the step follows from the checkpoint in run.dir.",
+    "disable-rollout-global-dataset": "slime would load no prompts.",
+    "custom-config-path": "its values would replace flags after they have been checked. Pass them as flags.",
+    "train-env-vars": "its values would show in the process list. Set env.NAME, or export a secret.",
     "eval-config": "it would replace the held-out data. Set data.eval and the eval keys.",
 }
 
@@ -45,4 +50,6 @@ def _objection(name: str, value: FlagValue, ours: Flag | None, recipe: Recipe) -
         return None if ours else "the plan has no such flag to remove. Look for a --no- or --disable- form of it."
     if name == "group-rm" and recipe.data.eval:
         return "slime asserts at the first evaluation. Leave it out, or turn evaluation off with data.eval=."
+    if (name, value) == ("advantage-estimator", "ppo") and "megatron-config-path" not in recipe.slime:
+        return "the critic would save over the actor. Give it its own folder through slime.megatron-config-path."
     return TRAPS.get(name)

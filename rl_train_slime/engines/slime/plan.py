@@ -1,12 +1,10 @@
 """Plan a run on slime."""
 
-import os
-
-from rl_train_slime.engines.machine import has_nvlink
 from rl_train_slime.engines.plan import Cluster, Plan
 from rl_train_slime.engines.slime import layout
-from rl_train_slime.engines.slime.checkouts import megatron_home, slime_home
+from rl_train_slime.engines.slime.checkouts import slime_home
 from rl_train_slime.engines.slime.checkpoints import converted_checkpoint, latest_iteration, saved_step
+from rl_train_slime.engines.slime.environment import trainer_variables, variable_problems
 from rl_train_slime.engines.slime.flag_table import FlagTable, flag_problems, recorded_table, render
 from rl_train_slime.engines.slime.flags import recipe_flags
 from rl_train_slime.engines.slime.passthrough import merge
@@ -15,7 +13,7 @@ from rl_train_slime.models.architecture import read_architecture
 from rl_train_slime.models.source import ModelSource
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.recipes.schema import FlagValue
-from rl_train_slime.runs import RUN_DIR_VARIABLE, RunDir
+from rl_train_slime.runs import RunDir
 
 # Beside one CPU for each GPU: the rollout manager, its lock and the engines' actors.
 EXTRA_RAY_CPUS = 3
@@ -26,7 +24,7 @@ ANY_FREE_PORT = ("dashboard-agent-listen-port", "min-worker-port", "max-worker-p
 def problems(recipe: Recipe, model: ModelSource, table: FlagTable | None = None) -> list[str]:
     """All that is wrong with the launch, whatever the machine."""
     table = table or recorded_table()
-    found = layout.gpu_problems(recipe) + _converted_problems(recipe)
+    found = layout.gpu_problems(recipe) + _converted_problems(recipe) + variable_problems(recipe)
     try:
         found += layout.model_problems(recipe, read_architecture(model.config, model.name))
         flags, refused = _flags(recipe, model, table)
@@ -44,7 +42,7 @@ def make_plan(recipe: Recipe, model: ModelSource, python: str) -> Plan:
     flags, _ = _flags(recipe, model, recorded_table())
     return Plan(
         argv=[python, str(slime_home() / "train.py"), *render(flags)],
-        env=_environment(recipe),
+        env=trainer_variables(recipe),
         ray=_cluster(recipe, python),
         run_dir=str(recipe.run_dir),
         notes=_notes(recipe, model),
@@ -67,16 +65,6 @@ def _converted_problems(recipe: Recipe) -> list[str]:
 def _resume_samples_reference(recipe: Recipe) -> bool:
     has_reference = recipe.train.kl_coef > 0 or recipe.slime.get("kl-coef", 0) not in (0, "0", "0.0")
     return has_reference and not recipe.gpus.colocate
-
-
-def _environment(recipe: Recipe) -> dict[str, str]:
-    env = {"PYTHONUNBUFFERED": "1", "CUDA_DEVICE_MAX_CONNECTIONS": "1", RUN_DIR_VARIABLE: str(recipe.run_dir)}
-    if recipe.gpus.nvls:
-        env["NCCL_NVLS_ENABLE"] = str(int(has_nvlink()))
-    if urls := os.environ.get("CODERM_URL"):
-        env["CODERM_URL"] = urls
-    paths = [recipe.env.get("PYTHONPATH"), str(megatron_home()), str(slime_home()), os.environ.get("PYTHONPATH")]
-    return env | recipe.env | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 
 def _cluster(recipe: Recipe, python: str) -> Cluster:

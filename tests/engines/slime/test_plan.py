@@ -49,6 +49,24 @@ def test_rm_uses_the_reward_model(recipe, module):
     assert flags("reward=coderm", recipe=recipe)["custom-rm-path"] == f"code_reward_{module}.model_rm"
 
 
+def test_an_engine_may_share_one_of_its_gpus_with_the_reward_model():
+    assert plan("reward=coderm", recipe="qwen3-oci").env["SGL_DISABLE_TP_MEMORY_INBALANCE_CHECK"] == "false"
+
+
+def test_a_proxy_never_comes_between_slimes_processes(monkeypatch):
+    monkeypatch.setenv("http_proxy", "http://proxy.example")
+    monkeypatch.setenv("no_proxy", "mine.example")
+    exempt = plan("ray.address=http://head.example:8265").env["no_proxy"].split(",")
+    assert {"mine.example", "127.0.0.1", "localhost", "head.example"} <= set(exempt)
+
+
+def test_a_password_in_the_servers_url_is_refused_unseen(monkeypatch):
+    monkeypatch.setenv("CODERM_URL", "http://me:hunter2@localhost:8100")
+    with pytest.raises(UserError, match="holds a password") as refusal:
+        plan("reward=coderm")
+    assert "hunter2" not in str(refusal.value) + plan().model_dump_json()
+
+
 def test_model_flags_come_from_config_json(tmp_path):
     write_model(tmp_path / "m", GLM4 | {"num_hidden_layers": 6, "attention_bias": False})
     planned = plan("model.path=m")
@@ -75,9 +93,13 @@ def test_flags_pass_through_and_defaults_give_way():
         "slime.balance-data=false",
         "slime.attention-backend=fused",
         'slime.rollout-stop=["a b", "c"]',
-        'slime.train-env-vars={"A": "1"}',
+        'slime.apply-chat-template-kwargs={"A": "1"}',
     )
-    assert (passed["use-tis"], passed["attention-backend"], passed["train-env-vars"]) == ("", "fused", '{"A": "1"}')
+    assert (passed["use-tis"], passed["attention-backend"], passed["apply-chat-template-kwargs"]) == (
+        "",
+        "fused",
+        '{"A": "1"}',
+    )
     assert passed["rollout-stop"] == "a b c"
     assert "balance-data" not in passed
     assert "--min-lr=-1e-9" in plan("slime.min-lr=-1e-9").argv
@@ -102,6 +124,9 @@ def test_the_printed_plan_keeps_users_text_as_text():
         (["slime.lr=1e-5"], "follows from train.lr"),
         (["slime.num-layers=3"], "follows from the model's config.json"),
         (["slime.qk-layernorm=true"], "follows from the model's config.json"),
+        (["slime.finetune=true"], "forget its step"),
+        (["slime.custom-config-path=c.yaml"], "after they have been checked"),
+        (["slime.advantage-estimator=ppo"], "save over the actor"),
         (["slime.use-tis=1"], "takes no value"),
         (["slime.clip-grad=true"], "takes 1 value"),
         (["slime.clip-grad=big"], "takes a number"),

@@ -1,0 +1,47 @@
+"""The variables that slime's processes get."""
+
+import os
+import socket
+from urllib.parse import urlsplit
+
+import psutil
+
+from rl_train_slime.engines.machine import has_nvlink
+from rl_train_slime.engines.slime.checkouts import megatron_home, slime_home
+from rl_train_slime.recipes import Recipe
+from rl_train_slime.runs import RUN_DIR_VARIABLE
+
+# SGLang refuses an engine whose GPUs have unequal free memory, as they do beside a reward model. slime sets the first
+# name to true to allow that, but SGLang 0.5.15 copies its value to the second without inverting it.
+UNEQUAL_MEMORY_ALLOWED = dict.fromkeys(
+    ("SGL_DISABLE_TP_MEMORY_INBALANCE_CHECK", "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK"), "false"
+)
+
+
+def trainer_variables(recipe: Recipe) -> dict[str, str]:
+    env = {"PYTHONUNBUFFERED": "1", "CUDA_DEVICE_MAX_CONNECTIONS": "1", RUN_DIR_VARIABLE: str(recipe.run_dir)}
+    if recipe.gpus.nvls:
+        env["NCCL_NVLS_ENABLE"] = str(int(has_nvlink()))
+    if recipe.reward == "coderm" and recipe.gpus.per_engine > 1:
+        env |= UNEQUAL_MEMORY_ALLOWED
+    if recipe.reward == "coderm" and (urls := os.environ.get("CODERM_URL")):
+        env["CODERM_URL"] = urls
+    paths = [recipe.env.get("PYTHONPATH"), str(megatron_home()), str(slime_home()), os.environ.get("PYTHONPATH")]
+    return env | _proxy_exemptions(recipe) | recipe.env | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
+def variable_problems(recipe: Recipe) -> list[str]:
+    if recipe.reward == "coderm" and "@" in os.environ.get("CODERM_URL", ""):
+        return ["CODERM_URL holds a password, which would show in the plan. Export RL_TRAIN_TOKEN instead."]
+    return []
+
+
+def _proxy_exemptions(recipe: Recipe) -> dict[str, str]:
+    """slime reaches its engines at this host's own address, and waits for ever if a proxy is in the way."""
+    if not any(name.lower() in ("http_proxy", "all_proxy") for name in os.environ | recipe.env):
+        return {}
+    interfaces = psutil.net_if_addrs().values()
+    own = [address.address for addresses in interfaces for address in addresses if address.family == socket.AF_INET]
+    cluster = urlsplit(recipe.ray.address or "").hostname
+    hosts = [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "localhost", "127.0.0.1", *own, cluster]
+    return dict.fromkeys(("no_proxy", "NO_PROXY"), ",".join(dict.fromkeys(filter(None, hosts))))
