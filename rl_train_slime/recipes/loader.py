@@ -31,6 +31,9 @@ def load_recipe(source: str, overrides: Sequence[str] = ()) -> Recipe:
     if changes.get("model.path", settings.get("model.path")) != settings.get("model.path"):
         # The file's converted checkpoint holds the file's model, and slime would load it without a word.
         settings.pop("model.converted", None)
+    if changes.get("reward") == "coderm":
+        # A reward model gives no pass rate, so the file's own reward still judges the held-out answers.
+        settings.setdefault("eval.reward", settings.get("reward"))
     return validate(settings | changes)
 
 

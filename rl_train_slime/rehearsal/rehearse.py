@@ -32,7 +32,7 @@ SGLANG_ON_CPU = [
 def rehearse_launch(recipe: Recipe) -> int:
     full = settings.with_available_data(settings.with_own_folder(recipe), _shipped_data_files())
     if recipe.engine == "local":
-        small = replace(settings.shortened(full), {"local.device": "cpu"})
+        small = replace(settings.shortened(full), {"local.device": "cpu", "env.WANDB_MODE": "offline"})
         print(describe_changes(recipe, small, []))
         return launch(small)
 

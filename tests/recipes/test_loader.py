@@ -82,6 +82,11 @@ def test_another_model_does_not_inherit_the_converted_checkpoint():
     assert load_recipe("glm4-kodcode", ["model.path=other/model", "model.converted=c"]).model.converted == "c"
 
 
+@pytest.mark.parametrize(("reward", "judge"), [("oci", "oci"), ("my.own:score", "my.own:score"), ("coderm", "kodcode")])
+def test_evaluation_follows_the_reward_unless_that_is_a_model(reward, judge):
+    assert load_recipe("glm4-kodcode", [f"reward={reward}"]).eval_reward == judge
+
+
 def test_a_file_saved_on_windows_loads(tmp_path):
     path = tmp_path / "my recipe.toml"
     path.write_bytes(b"\xef\xbb\xbf" + (MINIMAL + "[slime]\nuse_tis = true\n").replace("\n", "\r\n").encode())

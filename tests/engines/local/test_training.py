@@ -70,13 +70,16 @@ def test_a_resumed_run_ends_like_an_unbroken_one(tiny_model, tmp_path):
     assert all(tensor.equal(unbroken[name]) for name, tensor in weights("r/model").items())
 
 
-def test_lora_with_a_kl_term_saves_an_adapter(tiny_model):
+def test_lora_with_a_kl_term_and_wandb(tiny_model, monkeypatch, tmp_path):
     from safetensors.torch import load_file
 
+    for name, value in {"WANDB_API_KEY": "k" * 40, "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}.items():
+        monkeypatch.setenv(name, value)
     settings = [f"model.path={tiny_model}", "local.lora_rank=4", "train.kl_coef=0.01", "reward=oci", "eval.samples=1"]
     succeeded(run(*RL_TRAIN, "run", "quickstart", *settings, "train.steps=2", "run.dir=r"))
     adapter = load_file("r/model/adapter_model.safetensors")
     assert any(tensor.any() for name, tensor in adapter.items() if "lora_B" in name)
+    assert list(tmp_path.glob("r/wandb/offline-run-*"))
 
 
 def test_two_processes_share_a_step(tiny_model, loopback_only, monkeypatch, tmp_path):

@@ -95,7 +95,7 @@ def test_steps_and_evaluations_are_recorded(start_run):
 def test_the_pass_rate_comes_from_tests_whatever_the_training_reward(start_run, tmp_path, monkeypatch):
     (tmp_path / "flatterer.py").write_text("def score(prompt, response, label):\n    return 4.0\n")
     monkeypatch.syspath_prepend(tmp_path)
-    run = start_run("reward=flatterer:score")
+    run = start_run("reward=flatterer:score", "eval.reward=kodcode")
     samples = graded(hooks.recipe_rm, [sample("return x"), sample("return 0")])
     hooks.record_evaluation(0, None, {"held_out": {"samples": samples}}, None)
     assert run.evaluations()[0].pass_rate == 0.5
