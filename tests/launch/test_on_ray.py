@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -64,6 +66,7 @@ def test_the_job_gets_the_plan_unchanged_and_its_status_is_ours(launch, tmp_path
     hostile = """a "b" $(touch pwned) `touch pwned`; 'c' \\"""
     result = run(*launch, "env.ENDING=7", f"slime.only-in-this-slime={hostile}")
     assert result.returncode == 7, result.stdout + result.stderr
+    shutil.rmtree(re.search(r"Ray's own logs are in (/\S+/rl-ray-\w+)/", result.stderr)[1])
     assert started()["argv"] == json.loads((tmp_path / "r/plan.json").read_text())["argv"][1:]
     assert started()["argv"][-1] == hostile
     assert not (tmp_path / "pwned").exists()
