@@ -8,13 +8,14 @@ import psutil
 from rl_train_slime.engines.machine import gpu_count
 from rl_train_slime.engines.slime.checkouts import checkout_problems, megatron_home, slime_home
 from rl_train_slime.errors import noted_in
+from rl_train_slime.rewards.cores import available_cores
 from rl_train_slime.sandbox import BACKENDS, Limits, check_backend
 
 
 def describe_machine() -> str:
     facts = {
         "Python": platform.python_version(),
-        "Cores": str(len(os.sched_getaffinity(0))),
+        "Cores": str(available_cores()),
         "Memory": f"{psutil.virtual_memory().total / 2**30:.0f} GiB",
         "GPUs": str(gpu_count()),
         "slime": " ".join(checkout_problems()) or f"{slime_home()}, with {megatron_home()}",
