@@ -18,7 +18,7 @@ MAY_CHANGE = (
     *("train.steps", "train.total_prompts", "train.saves", "train.save_every", "eval.times", "eval.every"),
     *("ray.*", "env.*", "gpus.memory_share", "gpus.nvls", "parallel.tokens_per_gpu", "local.device", "sandbox.backend"),
     *("gpus.rollout", "gpus.per_engine", "slime.recompute-*", "slime.log-probs-*", "slime.*timeout*", "slime.save-hf"),
-    *("slime.sglang-*", "slime.*wandb*", "slime.rollout-external-engine-addrs"),
+    *("slime.sglang-*", "slime.*wandb*", "slime.rollout-external-engine-addrs", "sandbox.workers"),
 )
 
 

@@ -136,6 +136,8 @@ class Sandbox(Section):
     cpu_seconds: PositiveFloat = Limits.cpu_seconds
     memory_mb: PositiveInt = Limits.memory_mb
     backend: Text = Limits.backend
+    workers: PositiveInt | None = None
+    """Answers that one machine grades at once. The default is the cores that the container has."""
 
     @property
     def limits(self) -> Limits:

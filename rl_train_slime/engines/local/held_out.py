@@ -35,7 +35,7 @@ def evaluate_held_out(trainer: Any, recipe: Recipe, rows: list[Row], step: int) 
     prompts = [templated(trainer.processing_class, row) for _, row in mine]
     responses = _sample(trainer, recipe, prompts)
     answers = [Answer(prompt, text, row.label) for prompt, text, (_, row) in zip(prompts, responses, mine, strict=True)]
-    with grader_for(recipe, recipe.eval_reward) as grader:
+    with grader_for(recipe, recipe.eval_reward, accelerator.num_processes) as grader:
         verdicts = gathered(grader.grade(answers))
     rewards_of(verdicts)
     return evaluate(step, verdicts, gathered([str(cluster) for cluster, _ in mine]))

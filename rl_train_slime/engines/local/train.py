@@ -131,7 +131,7 @@ def main(run_dir: str, model: str, device: str) -> None:
     run = RunDir(Path(run_dir))
     recipe = run.read_recipe()
     try:
-        with grader_for(recipe, recipe.reward) as grader:
+        with grader_for(recipe, recipe.reward, int(os.environ.get("WORLD_SIZE", "1"))) as grader:
             Session(run, recipe, grader, model, on_gpu=device == "cuda").train()
     except GraderFault as fault:
         sys.exit(str(fault))

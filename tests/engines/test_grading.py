@@ -1,0 +1,36 @@
+import threading
+
+import pytest
+
+from rl_train_slime.engines.grading import grader_for, workers_each
+from rl_train_slime.recipes import load_recipe
+from rl_train_slime.rewards import Answer
+from rl_train_slime.rewards.cores import available_cores
+
+MEETING = threading.Barrier(5)
+
+
+def meet_four_others(prompt, response, label):
+    MEETING.wait(timeout=60)
+    return threading.get_ident()
+
+
+@pytest.mark.parametrize(
+    ("setting", "reward", "processes", "expected"),
+    [
+        ("", "kodcode", 1, available_cores()),
+        ("", "kodcode", available_cores(), 1),
+        ("", "coderm", 2, None),
+        ("12", "kodcode", 4, 3),
+        ("12", "coderm", 1, 12),
+        ("1", "kodcode", 8, 1),
+    ],
+)
+def test_a_machines_workers_are_shared_between_its_processes(setting, reward, processes, expected):
+    assert workers_each(load_recipe("quickstart", [f"sandbox.workers={setting}"]), reward, processes) == expected
+
+
+def test_the_grader_runs_as_many_workers_as_the_recipe_says():
+    with grader_for(load_recipe("quickstart", ["sandbox.workers=5"]), f"{__name__}:meet_four_others") as grader:
+        verdicts = grader.grade(Answer("", str(number), "") for number in range(20))
+    assert len({verdict.reward for verdict in verdicts}) == 5
