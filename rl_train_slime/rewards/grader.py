@@ -1,18 +1,27 @@
 """Grades batches of answers on a bounded set of workers, and retries what the grader itself got wrong."""
 
+import contextlib
 import threading
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Self
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from functools import partial
+from typing import TYPE_CHECKING, Self
 
+from rl_train_slime.errors import UserError
 from rl_train_slime.rewards.catalogue import make_reward
 from rl_train_slime.rewards.contract import Answer, GraderFault, Status, Verdict
 from rl_train_slime.rewards.cores import available_cores
 from rl_train_slime.rewards.extraction import END_OF_THINKING
+from rl_train_slime.rewards.workers import Workers
 from rl_train_slime.sandbox import Limits
+
+if TYPE_CHECKING:
+    import asyncio
 
 _PAUSES_BEFORE_ATTEMPTS = (0, 0.1, 0.5, 2)
 _REMOTE_WORKERS = 16  # They only wait for a server, so the number of cores does not matter.
+_READ_AHEAD_A_WORKER = 256  # Enough to keep the others busy while one answer runs into its limit.
 
 
 class Grader:
@@ -29,34 +38,73 @@ class Grader:
         require_thinking: bool = False,
         workers: int | None = None,
     ) -> None:
-        self._reward = make_reward(reward, limits)
-        self._require_thinking = require_thinking or reward == "oci"
         if workers is None:
             workers = _REMOTE_WORKERS if reward == "coderm" else available_cores()
-        self._workers = ThreadPoolExecutor(workers, thread_name_prefix="grader")
+        if workers < 1:
+            raise UserError("A grader needs at least one worker.")
+        self._reward = make_reward(reward, limits)
+        self._require_thinking = require_thinking or reward == "oci"
+        self._workers = Workers(workers)
+        self._read_ahead = _READ_AHEAD_A_WORKER * workers
         self._closed = threading.Event()
 
     def grade(self, answers: Iterable[Answer]) -> list[Verdict]:
-        return list(self._workers.map(self._grade_with_retries, answers))
+        return list(self._in_order(answers, read_ahead=None))
+
+    def stream(self, answers: Iterable[Answer]) -> Iterator[Verdict]:
+        """Like `grade`, but holds only a bounded number of answers at a time."""
+        return self._in_order(answers, self._read_ahead)
 
     async def grade_async(self, answers: Iterable[Answer]) -> list[Verdict]:
         import asyncio  # Slow to import, and already loaded by whoever awaits this.
 
-        run = asyncio.get_running_loop().run_in_executor
-        return await asyncio.gather(*(run(self._workers, self._grade_with_retries, answer) for answer in answers))
+        loop = asyncio.get_running_loop()
+        pending: list[asyncio.Future[Verdict]] = []
+        try:
+            for answer in answers:
+                pending.append(future := loop.create_future())
+                self._submit(answer, future.cancelled, partial(_deliver_on_loop, future))
+            return [await future for future in pending]
+        finally:
+            for future in pending:
+                future.cancel()
 
     def close(self) -> None:
-        """Drop the answers that are waiting, and end every process that the grader started."""
+        """End every process that the grader started. Answers that are still waiting get the status `error`."""
         self._closed.set()
-        self._workers.shutdown(wait=False, cancel_futures=True)
         self._reward.close()
-        self._workers.shutdown()
+        self._workers.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _in_order(self, answers: Iterable[Answer], read_ahead: int | None) -> Iterator[Verdict]:
+        pending: deque[Future[Verdict]] = deque()
+        abandoned = threading.Event()
+        try:
+            for answer in answers:
+                pending.append(future := Future[Verdict]())
+                self._submit(answer, abandoned.is_set, future.set_result)
+                if len(pending) == read_ahead:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        finally:
+            abandoned.set()
+
+    def _submit(self, answer: Answer, abandoned: Callable[[], bool], deliver: Callable[[Verdict], None]) -> None:
+        # A label that is a list cannot be a key, and answers to one prompt are a group just as well.
+        group = answer.label if isinstance(answer.label, str) else str(answer.prompt)
+        self._workers.submit(group, partial(self._grade_and_deliver, answer, abandoned, deliver))
+
+    def _grade_and_deliver(
+        self, answer: Answer, abandoned: Callable[[], bool], deliver: Callable[[Verdict], None]
+    ) -> None:
+        if not abandoned():
+            deliver(self._grade_with_retries(answer))
 
     def _grade_with_retries(self, answer: Answer) -> Verdict:
         cause = "the grader is closed"
@@ -67,9 +115,20 @@ class Grader:
                 return self._grade_once(answer)
             except GraderFault as fault:
                 cause = str(fault)
+            except Exception as error:  # A flaw of ours is no verdict either, and must not leave the caller waiting.
+                cause = f"the grader raised {type(error).__name__}: {error}"
         return Verdict(None, Status.ERROR, detail=cause)
 
     def _grade_once(self, answer: Answer) -> Verdict:
         if self._require_thinking and END_OF_THINKING not in answer.response:
             return Verdict(self._reward.lowest(answer), Status.NO_ANSWER, detail=f"no {END_OF_THINKING}")
         return self._reward.score(answer)
+
+
+def _deliver_on_loop(future: "asyncio.Future[Verdict]", verdict: Verdict) -> None:
+    def resolve() -> None:
+        if not future.cancelled():
+            future.set_result(verdict)
+
+    with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
+        future.get_loop().call_soon_threadsafe(resolve)
