@@ -1,19 +1,12 @@
 """Read JSONL training data strictly, since slime skips bad lines and crashes late on odd columns."""
 
-import codecs
-import io
 import json
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rl_train_slime.data import bundled
-from rl_train_slime.errors import UserError, refuse_if_any
-
-MAX_LINE_CHARACTERS = 64 << 20
-MAX_REPORTED_LINES = 5
-NOT_TEXT = {b"PK\x03\x04": "a zip archive", b"\x1f\x8b": "a gzip file", b"PAR1": "a parquet file"}
+from rl_train_slime.data.jsonl import parse_lines, parse_record
 
 
 @dataclass(frozen=True)
@@ -28,60 +21,10 @@ def read_rows(source: str, *, as_asserts: bool = False, system_prompt: str | Non
     if source.startswith(bundled.PREFIX):
         return [_row(record, system_prompt) for record in bundled.bundled_rows(source, as_asserts=as_asserts)]
     path = Path(source).expanduser()
-    rows, faults = [], []
-    for number, line in _lines(path):
-        try:
-            rows.append(_row(_record(line), system_prompt))
-        except ValueError as error:
-            faults.append(f"line {number}: {error}")
-            if len(faults) == MAX_REPORTED_LINES:
-                break
-    refuse_if_any(f"{path} has bad rows. Fix or remove them:", faults)
-    if not rows:
-        raise UserError(f"{path} has no rows.")
-    return rows
-
-
-def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    try:
-        with path.open("rb") as raw:
-            text = io.TextIOWrapper(raw, encoding=_encoding(path, raw.peek(4)))
-            for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS + 1), ""), start=1):
-                if len(line) > MAX_LINE_CHARACTERS:
-                    raise UserError(f"{path}, line {number} is longer than {MAX_LINE_CHARACTERS:,} characters.")
-                if line.strip():
-                    yield number, line
-    except FileNotFoundError:
-        raise UserError(f"{path} does not exist. It should be JSONL rows with a prompt and a label.") from None
-    except OSError as error:
-        raise UserError(f"{path} cannot be read: {error.strerror}.") from None
-    except UnicodeError:
-        raise UserError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
-
-
-def _encoding(path: Path, start: bytes) -> str:
-    for magic, kind in NOT_TEXT.items():
-        if start.startswith(magic):
-            raise UserError(f"{path} is {kind}. Unpack or convert it to JSONL first.")
-    return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-
-
-def _record(line: str) -> dict[str, Any]:
-    try:
-        record = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"not one JSON object ({error.msg}, column {error.pos + 1})") from None
-    except RecursionError:
-        raise ValueError("nested too deeply") from None
-    if not isinstance(record, dict):
-        raise ValueError("not a JSON object; JSONL has one object on each line")
-    return record
+    return list(parse_lines(path, lambda line: _row(parse_record(line, ("prompt", "label")), system_prompt)))
 
 
 def _row(record: dict[str, Any], system_prompt: str | None) -> Row:
-    for column in ("prompt", "label"):
-        if column not in record:
-            raise ValueError(f"no '{column}' column; it has {', '.join(map(repr, record)) or 'none'}")
     messages = _messages(record["prompt"])
     if system_prompt and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system_prompt})

@@ -3,7 +3,7 @@ import json
 import pytest
 from support import write_rows
 
-from rl_train_slime.data import rows
+from rl_train_slime.data import jsonl
 from rl_train_slime.data.rows import Row, read_rows
 from rl_train_slime.errors import UserError
 
@@ -70,7 +70,7 @@ def test_a_file_that_is_not_jsonl(tmp_path, content, message):
 
 
 def test_an_overlong_line_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(rows, "MAX_LINE_CHARACTERS", 10)
+    monkeypatch.setattr(jsonl, "MAX_LINE_CHARACTERS", 10)
     write_rows(tmp_path / "d.jsonl", [GOOD])
     with pytest.raises(UserError, match="line 1 is longer than 10"):
         read_rows("d.jsonl")
