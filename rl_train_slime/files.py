@@ -1,6 +1,8 @@
 """Atomic writes: a reader sees the old file or the new one, never a part."""
 
+import contextlib
 import json
+import shutil
 import uuid
 from collections.abc import Iterable
 from os import fsync
@@ -10,9 +12,13 @@ from typing import Any
 
 def write_text(path: Path, pieces: Iterable[str]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    # Shortened, since the name may already be as long as a name can be.
+    partial = path.with_name(f".{path.name[:48]}.{uuid.uuid4().hex}.partial")
     try:
         with partial.open("w", encoding="utf-8") as file:
+            # A private file stays private. There may be no old file, and some mounts have no modes.
+            with contextlib.suppress(OSError):
+                shutil.copymode(path, partial)
             file.writelines(pieces)
             file.flush()
             fsync(file.fileno())
