@@ -1,12 +1,13 @@
 """Kernel features that Python 3.11 has no functions for."""
 
-import ctypes
 import fcntl
 import os
 import signal
 import socket
 import struct
 from pathlib import Path
+
+from rl_train_slime.sandbox.kernel import call
 
 PR_SET_PDEATHSIG = 1
 PR_SET_CHILD_SUBREAPER = 36
@@ -15,16 +16,14 @@ CLONE_NEWNET = 0x40000000
 SIOCSIFFLAGS = 0x8914
 IFF_UP = 0x1
 
-_libc = ctypes.CDLL(None, use_errno=True)
-
 
 def adopt_orphans() -> None:
     """Descendants that lose their parent become our children, so that we can still find and end them."""
-    _libc.prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    call("prctl", PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def terminate_with_parent() -> None:
-    _libc.prctl(PR_SET_PDEATHSIG, int(signal.SIGTERM), 0, 0, 0)
+    call("prctl", PR_SET_PDEATHSIG, int(signal.SIGTERM), 0, 0, 0)
 
 
 def enter_loopback_namespace() -> bool:
@@ -39,9 +38,10 @@ def enter_loopback_namespace() -> bool:
 def _unshare_network() -> bool:
     user, group = os.geteuid(), os.getegid()
     try:
-        if _libc.unshare(CLONE_NEWNET) != 0:
-            if _libc.unshare(CLONE_NEWUSER | CLONE_NEWNET) != 0:
-                return False
+        try:
+            call("unshare", CLONE_NEWNET)
+        except OSError:
+            call("unshare", CLONE_NEWUSER | CLONE_NEWNET)
             Path("/proc/self/setgroups").write_text("deny")
             Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
             Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
