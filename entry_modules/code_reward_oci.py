@@ -2,14 +2,17 @@
 
 from typing import Any
 
+from rl_train_slime.engines.slime.exclusion import log_evaluation, post_process_rewards
 from rl_train_slime.engines.slime.hooks import score
+
+__all__ = ["log_evaluation", "model_rm", "post_process_rewards", "tests_rm"]
 
 
 async def tests_rm(args: Any, sample: Any, **kwargs: Any) -> float | list[float]:
     """1 if all the label's asserts pass."""
-    return await score("oci", sample, thinking=True)
+    return await score("oci", args, sample, thinking=True)
 
 
 async def model_rm(args: Any, sample: Any, **kwargs: Any) -> float | list[float]:
     """The score of the reward model at CODERM_URL, or its lowest where the thinking never ends."""
-    return await score("coderm", sample, thinking=True)
+    return await score("coderm", args, sample, thinking=True)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -10,10 +11,11 @@ from typing import Any, Literal
 from rl_train_slime.data.rows import Row, read_rows
 from rl_train_slime.errors import UserError
 from rl_train_slime.evaluation.statistics import Evaluation
-from rl_train_slime.files import write_json, write_jsonl
+from rl_train_slime.files import write_json, write_jsonl, write_text
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.recipes.keys import flatten
 from rl_train_slime.recipes.loader import validate
+from rl_train_slime.recipes.secrets import masked
 
 FORMAT_VERSION = 1
 RUN_DIR_VARIABLE = "RL_TRAIN_RUN_DIR"
@@ -43,6 +45,10 @@ class RunDir:
     @property
     def summary_file(self) -> Path:
         return self.path / "summary.json"
+
+    @property
+    def stop_file(self) -> Path:
+        return self.path / "stopped.txt"
 
     @property
     def log_file(self) -> Path:
@@ -81,9 +87,10 @@ class RunDir:
     def metrics(self) -> list[dict[str, Any]]:
         return _read_complete_lines(self.metrics_file)
 
-    def add_metrics(self, row: Mapping[str, float]) -> None:
+    def add_metrics(self, row: Mapping[str, float | None]) -> None:
         # JSON has no NaN, and a diverged step must not make the file unreadable.
-        _append(self.metrics_file, {key: value if math.isfinite(value) else None for key, value in row.items()})
+        finite = {key: value if value is not None and math.isfinite(value) else None for key, value in row.items()}
+        _append(self.metrics_file, finite)
 
     def evaluations(self) -> list[Evaluation]:
         return [Evaluation(**row) for row in _read_complete_lines(self.evaluations_file)]
@@ -91,9 +98,16 @@ class RunDir:
     def add_evaluation(self, evaluation: Evaluation) -> None:
         _append(self.evaluations_file, asdict(evaluation))
 
+    def note_stop(self, reason: str) -> None:
+        """Leave the first reason for the launcher, which prints it after Ray's or torchrun's tracebacks."""
+        if not self.stop_file.exists():
+            printable = masked(reason, os.environ).encode(errors="replace").decode()
+            write_text(self.stop_file, [printable, "\n"])
+
     def rewind(self, step: int) -> None:
         """Set aside the steps after the checkpoint at `step`, since they will be trained again."""
         self.summary_file.unlink(missing_ok=True)
+        self.stop_file.unlink(missing_ok=True)
         for file in (self.metrics_file, self.evaluations_file):
             rows = _read_complete_lines(file)
             kept = [row for row in rows if step and row["step"] <= step]

@@ -13,27 +13,42 @@ Z_95 = 1.959964
 
 @dataclass(frozen=True)
 class Evaluation:
+    """Answers that the grader failed on count in `errors` alone. If that is all of them, the rates are None."""
+
     step: int
     answers: int
-    pass_rate: float
-    low: float
-    high: float
-    answered: float
+    pass_rate: float | None
+    low: float | None
+    high: float | None
+    answered: float | None
     """The share of responses that held a finished code block."""
     pass_rate_when_answered: float | None
+    errors: int = 0
+
+    def describe(self) -> str:
+        rate = "unknown" if self.pass_rate is None else f"{self.pass_rate:.1%}"
+        errors = f", without {self.errors} answers that the grader failed on" if self.errors else ""
+        return f"held-out pass rate at step {self.step}: {rate}{errors}"
 
 
 def evaluate(step: int, verdicts: Sequence[Verdict], clusters: Sequence[Hashable]) -> Evaluation:
     """`clusters` names each answer's problem, or its family of problems."""
-    passed = [verdict.status is Status.PASSED for verdict in verdicts]
-    answered = sum(verdict.status is not Status.NO_ANSWER for verdict in verdicts)
-    low, high = interval(passed, clusters)
+    pairs = zip(verdicts, clusters, strict=True)
+    graded = [(verdict.status, cluster) for verdict, cluster in pairs if verdict.status is not Status.ERROR]
+    errors = len(verdicts) - len(graded)
+    if not graded:
+        return Evaluation(step, 0, None, None, None, None, None, errors)
+    passed = [status is Status.PASSED for status, _ in graded]
+    answered = sum(status is not Status.NO_ANSWER for status, _ in graded)
+    low, high = interval(passed, [cluster for _, cluster in graded])
     when_answered = sum(passed) / answered if answered else None
-    return Evaluation(step, len(passed), fmean(passed), low, high, answered / len(passed), when_answered)
+    return Evaluation(step, len(passed), fmean(passed), low, high, answered / len(passed), when_answered, errors)
 
 
-def gain_from_finishing(before: Evaluation, after: Evaluation) -> float:
+def gain_from_finishing(before: Evaluation, after: Evaluation) -> float | None:
     """The part of the change in pass rate that more finished code blocks explain, at their mean pass rate."""
+    if before.answered is None or after.answered is None:
+        return None
     rates = [result.pass_rate_when_answered for result in (before, after) if result.pass_rate_when_answered is not None]
     return (after.answered - before.answered) * fmean(rates) if rates else 0.0
 
@@ -59,14 +74,16 @@ def _effective_size(passed: Sequence[bool], clusters: Sequence[Hashable]) -> flo
     return min(len(passed), rate * (1 - rate) / variance) if variance else len(passed)
 
 
-def step_metrics(verdicts: Sequence[Verdict], groups: Sequence[Hashable]) -> dict[str, float]:
-    """`groups` names each answer's prompt. A group whose rewards are all equal teaches GRPO nothing."""
-    rewards: dict[Hashable, list[float]] = defaultdict(list)
+def step_metrics(verdicts: Sequence[Verdict], groups: Sequence[Hashable]) -> dict[str, float | None]:
+    """`groups` names each answer's prompt. A group without two different rewards teaches GRPO nothing."""
+    rewards: dict[Hashable, list[float]] = {group: [] for group in groups}
     for verdict, group in zip(verdicts, groups, strict=True):
         if verdict.reward is not None:
             rewards[group].append(verdict.reward)
+    graded = [reward for group in rewards.values() for reward in group]
     return {
-        "reward": fmean(reward for group in rewards.values() for reward in group),
-        "no_signal": fmean(len(set(group)) == 1 for group in rewards.values()),
+        "reward": fmean(graded) if graded else None,
+        "no_signal": fmean(len(set(group)) < 2 for group in rewards.values()),
+        "faults": len(verdicts) - len(graded),
         **{f"status/{status}": fmean(verdict.status is status for verdict in verdicts) for status in Status},
     }

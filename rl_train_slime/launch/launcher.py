@@ -57,6 +57,8 @@ def run_plan(recipe: Recipe, plan: Plan, data: Mapping[Split, list[Row]], *, loo
             _prepare(run, recipe, plan, data, step)
             print(*plan.notes, f"Training steps {step + 1} to {recipe.steps} in {run.path}", sep="\n", flush=True)
             if status := _supervise(run, lock, loopback_only):
+                if run.stop_file.exists():
+                    print(run.stop_file.read_text(encoding="utf-8"), end="", file=sys.stderr)
                 print(f"The run stopped with status {status}. Its logs are in {run.path}", file=sys.stderr)
                 return status
         print(describe(write_summary(run, recipe)))

@@ -18,7 +18,8 @@ MAY_CHANGE = (
     *("train.steps", "train.total_prompts", "train.saves", "train.save_every", "eval.times", "eval.every"),
     *("ray.*", "env.*", "gpus.memory_share", "gpus.nvls", "parallel.tokens_per_gpu", "local.device", "sandbox.backend"),
     *("gpus.rollout", "gpus.per_engine", "slime.recompute-*", "slime.log-probs-*", "slime.*timeout*", "slime.save-hf"),
-    *("slime.sglang-*", "slime.*wandb*", "slime.rollout-external-engine-addrs", "sandbox.workers"),
+    *("slime.sglang-*", "slime.*wandb*", "slime.rollout-external-engine-addrs"),
+    *("sandbox.workers", "sandbox.max_fault_rate"),
 )
 
 

@@ -28,6 +28,7 @@ def write_summary(run: RunDir, recipe: Recipe) -> dict[str, Any]:
         "before": before and asdict(before),
         "after": after and asdict(after),
         "steps_with_signal": sum(row["no_signal"] < 1 for row in rows),
+        "faults": sum(row.get("faults", 0) for row in rows),
         "model": str(run.model if recipe.engine == "local" else run.checkpoints),
     }
     write_json(run.summary_file, summary)
@@ -38,10 +39,12 @@ def describe(summary: dict[str, Any]) -> str:
     lines = [f"\nTrained {summary['steps']} steps."]
     if not summary["steps_with_signal"]:
         lines.append("Warning: all answers to each prompt got the same reward, so the model had nothing to learn from.")
+    if summary["faults"]:
+        lines.append(f"Warning: the grader failed on {summary['faults']} answers, which were not trained on.")
     results = [result for result in (summary["before"], summary["after"]) if result]
     if results:
         lines += [
-            f"Held-out problems, {results[0]['answers']} answers:",
+            f"Held-out problems, {results[0]['answers'] + results[0]['errors']} answers:",
             f"  {'':10} {'pass rate (95% interval)':26} {'finished its code block':25} passed when finished",
             *map(_evaluation_line, results),
         ]
@@ -56,6 +59,9 @@ def describe(summary: dict[str, Any]) -> str:
 
 def _evaluation_line(result: dict[str, Any]) -> str:
     when = f"step {result['step']}" if result["step"] else "before"
+    if not result["answers"]:
+        return f"  {when:10} unknown: the grader failed on every answer"
     rate = f"{result['pass_rate']:.1%} ({result['low']:.1%} to {result['high']:.1%})"
-    finished = result["pass_rate_when_answered"]
-    return f"  {when:10} {rate:26} {result['answered']:<25.1%} {'-' if finished is None else format(finished, '.1%')}"
+    finished = "-" if result["pass_rate_when_answered"] is None else f"{result['pass_rate_when_answered']:.1%}"
+    errors = f"  (without {result['errors']} that the grader failed on)" if result["errors"] else ""
+    return f"  {when:10} {rate:26} {result['answered']:<25.1%} {finished}{errors}"

@@ -15,6 +15,7 @@ FlagValue = bool | int | float | str | list[int | float | str]
 
 RUNS_FOLDER = Path("ckpt/code-rm")
 REHEARSAL_SUFFIX = "-rehearsal"
+DEFAULT_MAX_FAULT_RATE = 0.1
 
 
 class Section(BaseModel):
@@ -138,6 +139,8 @@ class Sandbox(Section):
     backend: Text = Limits.backend
     workers: PositiveInt | None = None
     """Answers that one machine grades at once. The default is the cores that the container has."""
+    max_fault_rate: Annotated[float, Field(ge=0, le=1)] = DEFAULT_MAX_FAULT_RATE
+    """The run stops when the grader fails on a larger share of the latest answers."""
 
     @property
     def limits(self) -> Limits:

@@ -19,3 +19,9 @@ def looks_secret(name: str) -> bool:
 def secret_values(environment: Mapping[str, str]) -> list[str]:
     values = {value for name, value in environment.items() if looks_secret(name) and len(value) >= MIN_SECRET_LENGTH}
     return sorted(values, key=len, reverse=True)
+
+
+def masked(text: str, environment: Mapping[str, str]) -> str:
+    for value in secret_values(environment):
+        text = text.replace(value, "[secret]")
+    return text

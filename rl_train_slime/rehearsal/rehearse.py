@@ -127,6 +127,8 @@ def _with_sglang(plan: Plan, small: Recipe, model: ModelSource) -> Plan:
 
 
 def _verdict(run: RunDir) -> str:
+    if all(row["reward"] is None for row in run.metrics()):
+        raise UserError(f"The rehearsal ran, but the grader failed on every answer. The causes are in {run.log_file}")
     rows = [row for row in run.metrics() if "logprob_gap" in row]
     if not rows:
         return "The rehearsal ran to its end. The trainer reported no log-prob gap to check."

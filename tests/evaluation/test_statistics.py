@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -6,6 +7,7 @@ from rl_train_slime.evaluation.statistics import evaluate, gain_from_finishing, 
 from rl_train_slime.rewards import Status, Verdict
 
 PASS, FAIL, NONE = Verdict(1.0, Status.PASSED), Verdict(0.0, Status.FAILED), Verdict(-1.0, Status.NO_ANSWER)
+FAULT = Verdict(None, Status.ERROR)
 
 
 def test_independent_answers_get_wilsons_interval():
@@ -36,3 +38,15 @@ def test_finishing_the_code_block_is_reported_apart():
 def test_a_step_counts_groups_that_teach_nothing():
     metrics = step_metrics([PASS, PASS, FAIL, NONE], "aabb")
     assert (metrics["reward"], metrics["no_signal"], metrics["status/no_answer"]) == (0.25, 0.5, 0.25)
+
+
+def test_a_fault_is_no_reward_and_gives_its_group_no_signal():
+    metrics = step_metrics([PASS, FAIL, PASS, FAULT, FAULT, FAULT], "aabbcc")
+    assert [metrics[key] for key in ("reward", "no_signal", "faults", "status/error")] == [2 / 3, 2 / 3, 3, 0.5]
+
+
+def test_an_evaluation_counts_faults_and_is_otherwise_as_without_them():
+    clean = evaluate(0, [PASS, FAIL, NONE], "abc")
+    assert evaluate(0, [FAULT, PASS, FAIL, FAULT, NONE], "aabdc") == replace(clean, errors=2)
+    lost = evaluate(1, [FAULT, FAULT], "ab")
+    assert (lost.answers, lost.errors, lost.pass_rate, gain_from_finishing(clean, lost)) == (0, 2, None, None)

@@ -95,6 +95,7 @@ class TestRunDirectory:
     def test_safe_changes_resume(self, run):
         assert run.read_recipe() == self.recipe()
         assert resume_step(self.recipe("train.steps=2000", "ray.port=1"), DATA) == 10
+        assert resume_step(self.recipe("sandbox.workers=3", "sandbox.max_fault_rate=0.5"), DATA) == 10
 
     def test_a_moved_run_resumes(self, run, tmp_path):
         run.path.rename(tmp_path / "moved")

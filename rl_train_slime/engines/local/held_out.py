@@ -6,7 +6,9 @@ import torch
 from transformers import GenerationConfig
 
 from rl_train_slime.data.rows import Row
-from rl_train_slime.engines.grading import grader_for, rewards_of
+from rl_train_slime.engines.faults import FaultTally, describe_faults
+from rl_train_slime.engines.grading import grader_for
+from rl_train_slime.engines.local.grading import gathered, grade_together
 from rl_train_slime.evaluation.statistics import Evaluation, evaluate
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.rewards import Answer
@@ -19,16 +21,7 @@ def templated(tokenizer: Any, row: Row) -> str:
     return str(tokenizer.apply_chat_template(row.prompt, tokenize=False, add_generation_prompt=True))
 
 
-def gathered(items: list[Any]) -> list[Any]:
-    """Every process's items, in rank order."""
-    if not torch.distributed.is_initialized():
-        return items
-    parts: list[Any] = [None] * torch.distributed.get_world_size()
-    torch.distributed.all_gather_object(parts, items)
-    return [item for part in parts for item in part]
-
-
-def evaluate_held_out(trainer: Any, recipe: Recipe, rows: list[Row], step: int) -> Evaluation:
+def evaluate_held_out(trainer: Any, recipe: Recipe, rows: list[Row], step: int, tally: FaultTally) -> Evaluation:
     accelerator = trainer.accelerator
     everyone = [(row.metadata.get("family", number), row) for number, row in enumerate(rows)] * recipe.eval.samples
     mine = everyone[accelerator.process_index :: accelerator.num_processes]
@@ -36,8 +29,9 @@ def evaluate_held_out(trainer: Any, recipe: Recipe, rows: list[Row], step: int) 
     responses = _sample(trainer, recipe, prompts)
     answers = [Answer(prompt, text, row.label) for prompt, text, (_, row) in zip(prompts, responses, mine, strict=True)]
     with grader_for(recipe, recipe.eval_reward, accelerator.num_processes) as grader:
-        verdicts = gathered(grader.grade(answers))
-    rewards_of(verdicts)
+        verdicts = grade_together(grader, answers, tally)
+    if faults := describe_faults(verdicts):
+        accelerator.print(faults)
     return evaluate(step, verdicts, gathered([str(cluster) for cluster, _ in mine]))
 
 

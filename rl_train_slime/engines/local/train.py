@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -12,12 +13,15 @@ import torch
 import transformers
 from datasets import Dataset
 from peft import LoraConfig
-from trl import GRPOConfig, GRPOTrainer
+from trl import GRPOConfig
 
-from rl_train_slime.engines.grading import grader_for, rewards_of
+from rl_train_slime.engines.faults import FaultTally, describe_faults
+from rl_train_slime.engines.grading import grader_for
 from rl_train_slime.engines.local.config import grpo_settings
-from rl_train_slime.engines.local.held_out import evaluate_held_out, gathered, templated
+from rl_train_slime.engines.local.grading import gathered, grade_together
+from rl_train_slime.engines.local.held_out import evaluate_held_out, templated
 from rl_train_slime.engines.local.plan import checkpoint_folder, saved_step
+from rl_train_slime.engines.local.trainer import FaultAwareTrainer
 from rl_train_slime.evaluation.statistics import step_metrics
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.rewards import Answer, Grader, GraderFault
@@ -30,7 +34,8 @@ class Session(transformers.TrainerCallback):
     def __init__(self, run: RunDir, recipe: Recipe, grader: Grader, model: str, on_gpu: bool) -> None:
         self.run, self.recipe, self.grader = run, recipe, grader
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(model, padding_side="left")
-        self.rollout: dict[str, float] = {}
+        self.tally = FaultTally.of(recipe)
+        self.rollout: dict[str, float | None] = {}
         self.optimizer_logs: list[dict[str, float]] = []
         self.step_started = time.monotonic()
         self.trainer = self._build_trainer(model, on_gpu)
@@ -43,7 +48,7 @@ class Session(transformers.TrainerCallback):
         rank = self.recipe.local.lora_rank
         lora = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
         transformers.set_seed(self.recipe.run.seed)  # LoRA's weights are drawn before TRL sets its seed.
-        trainer = GRPOTrainer(
+        trainer = FaultAwareTrainer(
             model=model,
             processing_class=self.tokenizer,
             reward_funcs=self.reward,
@@ -55,16 +60,31 @@ class Session(transformers.TrainerCallback):
         trainer.remove_callback(transformers.PrinterCallback)
         return trainer
 
-    def reward(self, text: list[str], completion_ids: list[list[int]], label: list[str], **_: Any) -> list[float]:
+    def reward(
+        self,
+        text: list[str],
+        completion_ids: list[list[int]],
+        label: list[str],
+        log_metric: Callable[[str, float], None],
+        **_: Any,
+    ) -> list[float | None]:
         # Decoded here because TRL's own text can leave out the thinking, which rewards look at.
         responses = [self.tokenizer.decode(tokens) for tokens in completion_ids]
-        verdicts = self.grader.grade([Answer(*parts) for parts in zip(text, responses, label, strict=True)])
-        everyone = gathered(verdicts)
-        rewards_of(everyone)
-        groups = [number // self.recipe.rollout.samples for number in range(len(everyone))]
+        answers = [Answer(*parts) for parts in zip(text, responses, label, strict=True)]
+        # Gathering waits for every process, so that a slower one's generation is not timed as grading.
         lengths = gathered([len(tokens) for tokens in completion_ids])
-        self.rollout = step_metrics(everyone, groups) | {"response_tokens": fmean(lengths)}
-        return rewards_of(verdicts)
+        started = time.monotonic()
+        everyone = grade_together(self.grader, answers, self.tally)
+        groups = [number // self.recipe.rollout.samples for number in range(len(everyone))]
+        metrics = step_metrics(everyone, groups) | {"grading_seconds": time.monotonic() - started}
+        for name, value in metrics.items():
+            if value is not None:
+                log_metric(f"grader/{name}", value)
+        if faults := describe_faults(everyone):
+            self.trainer.accelerator.print(faults)
+        self.rollout = metrics | {"response_tokens": fmean(lengths)}
+        first = self.trainer.accelerator.process_index * len(answers)
+        return [verdict.reward for verdict in everyone[first : first + len(answers)]]
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
         if "grad_norm" not in logs:
@@ -84,8 +104,9 @@ class Session(transformers.TrainerCallback):
         seconds = time.monotonic() - self.step_started
         averages = {key: fmean(logs[key] for logs in self.optimizer_logs) for key in ("loss", "grad_norm")}
         self.run.add_metrics({"step": step, **self.rollout, **averages, "seconds": seconds})
+        reward = "none" if self.rollout["reward"] is None else f"{self.rollout['reward']:+.2f}"
         print(
-            f"step {step}/{self.recipe.steps}  reward {self.rollout['reward']:+.2f}  "
+            f"step {step}/{self.recipe.steps}  reward {reward}  "
             f"passed {self.rollout['status/passed']:4.0%}  no answer {self.rollout['status/no_answer']:4.0%}  "
             f"{seconds:.0f} s, about {seconds * (self.recipe.steps - step) / 60:.1f} min left"
         )
@@ -95,10 +116,10 @@ class Session(transformers.TrainerCallback):
             return
         rows = self.run.rows("eval")
         self.trainer.accelerator.print(f"Evaluating on {len(rows)} held-out problems...")
-        result = evaluate_held_out(self.trainer, self.recipe, rows, step)
+        result = evaluate_held_out(self.trainer, self.recipe, rows, step, self.tally)
         if self.trainer.is_world_process_zero():
             self.run.add_evaluation(result)
-            print(f"held-out pass rate at step {step}: {result.pass_rate:.1%}")
+            print(result.describe())
 
     def train(self) -> None:
         start = saved_step(self.recipe, self.run)
@@ -134,7 +155,8 @@ def main(run_dir: str, model: str, device: str) -> None:
         with grader_for(recipe, recipe.reward, int(os.environ.get("WORLD_SIZE", "1"))) as grader:
             Session(run, recipe, grader, model, on_gpu=device == "cuda").train()
     except GraderFault as fault:
-        sys.exit(str(fault))
+        run.note_stop(str(fault))
+        sys.exit(1)
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
 

@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 
+from rl_train_slime.engines.slime import exclusion
 from rl_train_slime.engines.slime.checkpoints import converted_checkpoint, saved_step
 from rl_train_slime.engines.slime.model_flags import model_flags
 from rl_train_slime.models.architecture import Architecture
@@ -86,6 +87,7 @@ def _rollout(recipe: Recipe) -> dict[str, Flag]:
         "apply-chat-template": Flag(True, "data.train"),
         "rollout-shuffle": Flag(recipe.data.shuffle, "data.shuffle"),
         "custom-rm-path": Flag(_reward_function(recipe), "reward"),
+        "custom-reward-post-process-path": Flag(exclusion.PUBLIC_NAME),
         "num-rollout": Flag(recipe.steps, "train.steps"),
         "rollout-batch-size": Flag(rollout.prompts, "rollout.prompts"),
         "n-samples-per-prompt": Flag(rollout.samples, "rollout.samples"),

@@ -4,20 +4,23 @@ import functools
 import json
 import logging
 import os
+import time
 from collections import defaultdict
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from rl_train_slime.engines.grading import grader_for, rewards_of
+from rl_train_slime.engines.faults import FaultTally
+from rl_train_slime.engines.grading import grader_for
+from rl_train_slime.engines.slime import exclusion
+from rl_train_slime.engines.slime.samples import answer_of, grading_times, note, verdict_of
 from rl_train_slime.evaluation.statistics import evaluate, step_metrics
 from rl_train_slime.files import write_json
 from rl_train_slime.recipes import Recipe
-from rl_train_slime.rewards import Answer, Grader, Status, Verdict
+from rl_train_slime.rewards import Grader, GraderFault, Status, Verdict
 from rl_train_slime.runs import RUN_DIR_VARIABLE, RunDir
 from rl_train_slime.sandbox import Limits
 
-VERDICT_KEY = "rl_train_verdict"
 TRAINER_METRICS = {
     "train/loss": "loss",
     "train/grad_norm": "grad_norm",
@@ -44,31 +47,39 @@ def _grader(reward: str, thinking: bool = False) -> Grader:
     return Grader(reward, Limits(), require_thinking=thinking)  # Someone's own launcher named our reward.
 
 
-def _answer(sample: Any) -> Answer:
-    prompt = sample.prompt if isinstance(sample.prompt, str) else json.dumps(sample.prompt)
-    label = sample.label if isinstance(sample.label, str) else json.dumps(sample.label)
-    return Answer(prompt, sample.response, label)
+@functools.cache
+def _tally() -> FaultTally:
+    return FaultTally.of(_recipe()) if RUN_DIR_VARIABLE in os.environ else FaultTally()
 
 
-async def score(reward: str, sample: Any, *, thinking: bool = False) -> float | list[float]:
+def _count(verdicts: list[Verdict], args: Any, *, trained_on: bool) -> None:
+    """Counted as they arrive, since a dynamic sampling filter would redraw a dead grader's groups for ever."""
+    try:
+        for verdict in verdicts:
+            if verdict.status is Status.ERROR and trained_on and (obstacle := exclusion.obstacle(args)):
+                raise GraderFault(f"The run stops because the grader failed on an answer: {verdict.detail}\n{obstacle}")
+            _tally().add(verdict)
+    except GraderFault as fault:
+        if RUN_DIR_VARIABLE in os.environ:
+            _run().note_stop(str(fault))
+        raise
+
+
+async def score(reward: str, args: Any, sample: Any, *, thinking: bool = False) -> float | list[float]:
     """The reward of one of slime's samples, or of a list of them."""
     samples = sample if isinstance(sample, list) else [sample]
-    verdicts = await _grader(reward, thinking).grade_async([_answer(each) for each in samples])
-    rewards = rewards_of(verdicts)
+    started = time.monotonic()
+    verdicts = await _grader(reward, thinking).grade_async([answer_of(each) for each in samples])
+    ended = time.monotonic()
+    _count(verdicts, args, trained_on=True)
     for each, verdict in zip(samples, verdicts, strict=True):
-        if isinstance(getattr(each, "metadata", None), dict):
-            each.metadata[VERDICT_KEY] = [verdict.status.value, verdict.tests_passed, verdict.tests_total]
+        note(each, verdict, started, ended)
+    rewards = [exclusion.PLACEHOLDER if verdict.reward is None else verdict.reward for verdict in verdicts]
     return rewards if isinstance(sample, list) else rewards[0]
 
 
 async def recipe_rm(args: Any, sample: Any, **kwargs: Any) -> float | list[float]:
-    return await score(_recipe().reward, sample)
-
-
-def _verdict(sample: Any) -> Verdict:
-    # A user's own generate function may set the reward itself, and then no test is known to have passed.
-    status, passed, total = sample.metadata.get(VERDICT_KEY, [Status.FAILED, 0, 0])
-    return Verdict(sample.reward, Status(status), passed, total, "")
+    return await score(_recipe().reward, args, sample)
 
 
 def _pending_file(step: int) -> Path:
@@ -79,9 +90,11 @@ def record_rollout(rollout_id: int, args: Any, samples: list[Any], extra_metrics
     """Leave the rollout's figures for the trainer, which writes the step's row once it has trained on them."""
     global _steps_done
     _steps_done = rollout_id + 1
-    metrics = step_metrics([_verdict(sample) for sample in samples], [sample.group_index for sample in samples])
+    metrics = step_metrics([verdict_of(sample) for sample in samples], [sample.group_index for sample in samples])
+    metrics |= grading_times(samples)
     if isinstance(extra_metrics, dict):
-        extra_metrics.update({f"grader/{name}": value for name, value in metrics.items()})
+        # slime plots what is under rollout/ against the step.
+        extra_metrics.update({f"rollout/grader/{name}": value for name, value in metrics.items() if value is not None})
     tokens = fmean(sample.response_length for sample in samples)
     row = {"step": _steps_done, **metrics, "response_tokens": tokens, "rollout_seconds": rollout_time}
     if args.custom_megatron_init_path == f"{__name__}.watch_trainer" and not args.debug_rollout_only:
@@ -95,14 +108,16 @@ def record_evaluation(rollout_id: int, args: Any, data: dict[str, Any], extra_me
     recipe = _recipe()
     samples = [sample for dataset in data.values() for sample in dataset["samples"]]
     if recipe.eval_reward == recipe.reward:
-        verdicts = [_verdict(sample) for sample in samples]
+        verdicts = [verdict_of(sample) for sample in samples]
     else:
-        verdicts = _grader(recipe.eval_reward).grade([_answer(sample) for sample in samples])
-        rewards_of(verdicts)
+        verdicts = []
+        for verdict in _grader(recipe.eval_reward).stream(map(answer_of, samples)):
+            _count([verdict], args, trained_on=False)
+            verdicts.append(verdict)
     result = evaluate(_steps_done, verdicts, [str(sample.metadata.get("family", sample.prompt)) for sample in samples])
     _run().add_evaluation(result)
-    logging.getLogger(__name__).info("held-out pass rate at step %d: %.1f%%", result.step, 100 * result.pass_rate)
-    return False
+    logging.getLogger(__name__).info(result.describe())
+    return exclusion.log_evaluation(rollout_id, args, data, extra_metrics)
 
 
 def watch_trainer(args: Any) -> None:

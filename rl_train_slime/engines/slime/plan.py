@@ -67,6 +67,13 @@ def _resume_samples_reference(recipe: Recipe) -> bool:
     return has_reference and not recipe.gpus.colocate
 
 
+def _flag_that_stops_at_a_fault(recipe: Recipe) -> str | None:
+    if recipe.slime.get("advantage-estimator") == "reinforce_plus_plus":
+        return "advantage-estimator"
+    replacements = ("custom-reward-post-process-path", "custom-convert-samples-to-train-data-path")
+    return next((flag for flag in replacements if flag in recipe.slime), None)
+
+
 def _cluster(recipe: Recipe, python: str) -> Cluster:
     if recipe.ray.address:
         return Cluster(address=recipe.ray.address, start=None)
@@ -104,6 +111,8 @@ def _notes(recipe: Recipe, model: ModelSource) -> list[str]:
         notes.append("The longest answers exceed parallel.tokens_per_gpu x parallel.cp, and may run out of memory.")
     if _resume_samples_reference(recipe):
         notes.append("With a KL term and no colocation, this run cannot be resumed once it stops.")
+    if flag := _flag_that_stops_at_a_fault(recipe):
+        notes.append(f"With slime.{flag}, one answer that the grader fails on may stop the run. See docs/slime.md.")
     if recipe.ray.address:
         notes.append("The cluster needs this package, the same paths, and any secrets in its own environment.")
     return notes

@@ -4,23 +4,14 @@ import json
 import sys
 
 import pytest
-from support import QWEN3, RL_TRAIN, SMALL_LLAMA, read_jsonl, run, succeeded, write_model, write_rows
+from support import RL_TRAIN, SMALL_LLAMA, read_jsonl, run, succeeded, write_model, write_rows
 
 from rl_train_slime.data.rows import read_rows
 from rl_train_slime.engines.local.config import grpo_settings
 from rl_train_slime.errors import UserError
 from rl_train_slime.launch.planning import dry_run
-from rl_train_slime.models.source import ModelSource
 from rl_train_slime.recipes import load_recipe
-from rl_train_slime.rehearsal import stand_in
 from rl_train_slime.runs import RunDir
-
-
-@pytest.fixture(scope="module")
-def tiny_model(tmp_path_factory):
-    model = stand_in.tiny_model(ModelSource("qwen3", QWEN3, None), tmp_path_factory.mktemp("model") / "tiny")
-    stand_in.build(model, read_rows("bundled:train"), sys.executable, seed=0)
-    return model.location
 
 
 def weights(folder):

@@ -1,28 +1,67 @@
 import asyncio
+import functools
 from types import SimpleNamespace
 
 import code_reward_kodcode
 import code_reward_oci
 import pytest
 
-from rl_train_slime.engines.slime import hooks
+from rl_train_slime.engines.slime import exclusion, hooks
+from rl_train_slime.engines.slime.samples import grading_times, note
 from rl_train_slime.recipes import load_recipe
-from rl_train_slime.rewards import GraderFault
+from rl_train_slime.rewards import GraderFault, Status, Verdict
 from rl_train_slime.runs import RUN_DIR_VARIABLE, RunDir
 
 PYTEST_LABEL = "from solution import f\ndef test_a():\n    assert f(1) == 1\ndef test_b():\n    assert f(-1) == -1\n"
 WITHOUT_TRAINER_HOOK = SimpleNamespace(custom_megatron_init_path=None)
+BROKEN = "label on which the grader fails"
+
+
+class Sample(SimpleNamespace):
+    remove_sample = False
+
+    def get_reward_value(self, args):
+        return self.reward
 
 
 def sample(body, label=PYTEST_LABEL, thinking="", group=0):
     response = f"{thinking}```python\ndef f(x):\n    {body}\n```<|im_end|>"
-    return SimpleNamespace(
-        prompt=body, response=response, label=label, metadata={}, group_index=group, response_length=9
-    )
+    return Sample(prompt=body, response=response, label=label, metadata={}, group_index=group, response_length=9)
 
 
-def graded(function, samples):
-    for each, reward in zip(samples, asyncio.run(function(None, samples)), strict=True):
+def slime_args(**changes):
+    defaults = {
+        "custom_reward_post_process_path": exclusion.PUBLIC_NAME,
+        "advantage_estimator": "grpo",
+        "rewards_normalization": True,
+        "grpo_std_normalization": True,
+        "normalize_advantages": False,
+    }
+    return SimpleNamespace(**defaults | changes)
+
+
+def groups_with(*rewards):
+    """Graded samples, and slime's arguments for them. None stands for a fault."""
+    samples = []
+    for number, group in enumerate(rewards):
+        for reward in group:
+            samples.append(each := sample("", group=number))
+            note(each, Verdict(None, Status.ERROR) if reward is None else Verdict.of_score(reward), 0, 1)
+            each.reward = exclusion.PLACEHOLDER if reward is None else reward
+    return slime_args(rollout_batch_size=len(rewards), n_samples_per_prompt=len(rewards[0])), samples
+
+
+def unaware_post_process(args, samples):
+    raise NotImplementedError
+
+
+@functools.wraps(exclusion.post_process_rewards)
+def wrapping_post_process(args, samples):
+    raise NotImplementedError
+
+
+def graded(function, samples, args=None):
+    for each, reward in zip(samples, asyncio.run(function(args, samples)), strict=True):
         each.reward = reward
     return samples
 
@@ -35,8 +74,29 @@ def fresh_process(monkeypatch):
     monkeypatch.setattr(hooks, "_grader", lambda *args: graders.append(make(*args)) or graders[-1])
     yield
     hooks._recipe.cache_clear()
+    hooks._tally.cache_clear()
     for grader in graders:
         grader.close()
+
+
+@pytest.fixture
+def failing_grader(monkeypatch):
+    """The grader's verdict, after its retries, is an error for each answer with the label BROKEN."""
+    make = hooks._grader
+
+    class Failing:
+        def __init__(self, *args):
+            self.grader = make(*args)
+
+        def stream(self, answers):
+            for answer in answers:
+                fault = Verdict(None, Status.ERROR, detail="it broke")
+                yield fault if answer.label == BROKEN else self.grader.grade([answer])[0]
+
+        async def grade_async(self, answers):
+            return list(self.stream(answers))
+
+    monkeypatch.setattr(hooks, "_grader", Failing)
 
 
 @pytest.fixture
@@ -74,10 +134,81 @@ def test_the_event_loop_runs_while_the_recipes_limit_ends_an_endless_answer(star
     assert turns > 3
 
 
-def test_a_failing_grader_stops_the_run_instead_of_scoring(start_run):
-    start_run("reward=math:sqrt")
-    with pytest.raises(GraderFault, match="TypeError"):
-        asyncio.run(hooks.recipe_rm(None, sample("return x")))
+@pytest.mark.parametrize(
+    ("changes", "remedy"),
+    [
+        ({"custom_reward_post_process_path": None}, f"add --custom-reward-post-process-path {exclusion.PUBLIC_NAME}"),
+        ({"custom_reward_post_process_path": f"{__name__}.unaware_post_process"}, "functools.wraps"),
+        ({"custom_convert_samples_to_train_data_path": "theirs.convert"}, "replaces the step"),
+        ({"advantage_estimator": "reinforce_plus_plus"}, "other advantage estimators"),
+    ],
+)
+def test_a_fault_that_slime_would_train_on_stops_it(failing_grader, changes, remedy):
+    assert asyncio.run(code_reward_kodcode.tests_rm(slime_args(**changes), sample("return x"))) == 1
+    with pytest.raises(GraderFault, match=f"(?s)it broke.*{remedy}"):
+        asyncio.run(code_reward_kodcode.tests_rm(slime_args(**changes), sample("return x", BROKEN)))
+
+
+@pytest.mark.parametrize(
+    "path", [exclusion.PUBLIC_NAME, "code_reward_oci.post_process_rewards", f"{__name__}.wrapping_post_process"]
+)
+def test_someones_own_launcher_goes_on_with_our_hook(failing_grader, path):
+    args = slime_args(custom_reward_post_process_path=path, rollout_batch_size=1, n_samples_per_prompt=3)
+    samples = [sample("return x"), sample("return x", BROKEN), sample("return abs(x)")]
+    raw, advantages = code_reward_kodcode.post_process_rewards(
+        args, graded(code_reward_kodcode.tests_rm, samples, args)
+    )
+    assert raw == [1, 0.75, 0.5]
+    assert advantages == pytest.approx([0.7071, 0, -0.7071], abs=1e-4)
+    assert [each.remove_sample for each in samples] == [False, True, False]
+
+
+def test_groups_with_one_graded_answer_or_none_have_no_advantage():
+    args, samples = groups_with([None, 1, None], [None] * 3, [-1, -1, None])
+    assert exclusion.post_process_rewards(args, samples)[1] == [0] * 9
+    assert sum(each.remove_sample for each in samples) == 6
+
+
+def test_a_whole_step_and_evaluation_of_faults(start_run):
+    run = start_run()
+    args, samples = groups_with([None, None], [None, None])
+    for_wandb = {}
+    hooks.record_evaluation(0, args, {"held_out": {"samples": samples, "rewards": [0] * 4}}, None)
+    hooks.record_rollout(0, WITHOUT_TRAINER_HOOK, samples, for_wandb, 1.5)
+    assert exclusion.post_process_rewards(args, samples) == ([0] * 4, [0] * 4)
+    assert [(result.pass_rate, result.errors) for result in run.evaluations()] == [(None, 4)]
+    assert [(row["reward"], row["faults"], row["no_signal"]) for row in run.metrics()] == [(None, 4, 1)]
+    assert None not in for_wandb.values()
+    args.normalize_advantages = True
+    with pytest.raises(GraderFault, match="whole step"):
+        exclusion.post_process_rewards(args, samples)
+
+
+@pytest.mark.parametrize("eval_reward", ["kodcode", "oci"])
+def test_a_fault_lowers_neither_our_pass_rate_nor_slimes_mean(start_run, failing_grader, eval_reward):
+    run = start_run(f"eval.reward={eval_reward}")
+    samples = [sample("return x", label, "</think>") for label in ("assert f(1) == 1", BROKEN)]
+    samples[0].label = PYTEST_LABEL if eval_reward == "kodcode" else samples[0].label
+    graded(code_reward_kodcode.tests_rm, samples, slime_args())
+    data = {"held_out": {"samples": samples, "rewards": [1, exclusion.PLACEHOLDER]}}
+    hooks.record_evaluation(0, None, data, None)
+    assert [(result.pass_rate, result.errors) for result in run.evaluations()] == [(1, 1)]
+    assert data["held_out"]["rewards"] == [1, 1]
+
+
+def test_too_many_faults_stop_the_rollout_itself_and_leave_the_reason(start_run):
+    run = start_run("reward=math:sqrt", "sandbox.max_fault_rate=0.01", "sandbox.workers=3")
+    with pytest.raises(GraderFault, match="3 of the last 3"):
+        graded(hooks.recipe_rm, [sample(f"return {number}") for number in range(3)], slime_args())
+    assert "TypeError" in run.stop_file.read_text()
+
+
+def test_overlapping_grading_is_timed_once():
+    samples = [sample("") for _ in range(5)]
+    for each, span in zip(samples, [(10, 12), (1, 4), (2, 3), (3, 5)], strict=False):
+        note(each, Verdict.of_score(1), *span)
+    assert grading_times(samples) == {"grading_seconds": 6, "grading_tail_seconds": 2}
+    assert grading_times(samples[4:]) == {"grading_seconds": 0, "grading_tail_seconds": 0}
 
 
 def test_steps_and_evaluations_are_recorded(start_run):
@@ -89,7 +220,8 @@ def test_steps_and_evaluations_are_recorded(start_run):
     hooks.record_evaluation(0, None, {"held_out": {"samples": samples[:1]}}, None)
     assert [(result.step, result.pass_rate) for result in run.evaluations()] == [(0, 0.5), (1, 1.0)]
     assert [(row["step"], row["reward"]) for row in run.metrics()] == [(1, 0.5)]
-    assert for_wandb["grader/status/passed"] == 0.5
+    assert for_wandb["rollout/grader/status/passed"] == 0.5
+    assert for_wandb["rollout/grader/grading_seconds"] == run.metrics()[0]["grading_seconds"] > 0
 
 
 def test_the_pass_rate_comes_from_tests_whatever_the_training_reward(start_run, tmp_path, monkeypatch):

@@ -216,6 +216,13 @@ class TestTraps:
         assert "use-wandb" in flags()
         assert "k" * 40 not in plan().model_dump_json()
 
+    def test_a_faulted_answer_shifting_its_groups_baseline(self):
+        flag = "custom-reward-post-process-path"
+        assert flags()[flag] == "code_reward_kodcode.post_process_rewards"
+        assert "may stop the run" not in plan().describe()
+        assert flags(f"slime.{flag}=mine.shape")[flag] == "mine.shape"
+        assert "may stop the run" in plan(f"slime.{flag}=mine.shape").describe()
+
     def test_group_rm_with_evaluation(self):
         with pytest.raises(UserError, match="first evaluation"):
             plan("slime.group-rm=true")

@@ -1,0 +1,49 @@
+"""Counts the answers that the grader failed on, and decides when they are too many to go on."""
+
+from collections import deque
+
+from rl_train_slime.recipes import Recipe
+from rl_train_slime.recipes.schema import DEFAULT_MAX_FAULT_RATE
+from rl_train_slime.rewards import GraderFault, Status, Verdict
+
+# Long, because one problem that the reward cannot handle fails a whole group of answers at once.
+WINDOW = 1000
+# A shorter history counts as this long, so that a few faults in a small first step are not a high rate.
+SHORTEST_WINDOW = 200
+
+
+class FaultTally:
+    """The grader's faults among the latest answers. Adding one takes constant time, since an event loop does it."""
+
+    def __init__(self, limit: float = DEFAULT_MAX_FAULT_RATE, window: int = WINDOW) -> None:
+        self._limit, self._window = limit, window
+        self._answers = 0
+        self._positions: deque[int] = deque()
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> "FaultTally":
+        # Retries make a step's faults arrive last, so a window shorter than a step would overstate their rate.
+        return cls(recipe.sandbox.max_fault_rate, max(WINDOW, recipe.answers_per_step))
+
+    def add(self, verdict: Verdict) -> None:
+        """Raises GraderFault if this is one fault too many."""
+        self._answers += 1
+        if verdict.status is not Status.ERROR:
+            return
+        self._positions.append(self._answers)
+        while self._positions[0] <= self._answers - self._window:
+            self._positions.popleft()
+        latest = min(self._answers, self._window)
+        if len(self._positions) / max(latest, SHORTEST_WINDOW) > self._limit:
+            raise GraderFault(
+                f"The run stops because the grader failed on {len(self._positions)} of the last {latest} answers, "
+                f"which is over sandbox.max_fault_rate ({self._limit:g}). The latest cause: {verdict.detail}\n"
+                "Repair that, or raise the limit, and start the run again to resume from its last checkpoint."
+            )
+
+
+def describe_faults(verdicts: list[Verdict]) -> str | None:
+    causes = [verdict.detail for verdict in verdicts if verdict.status is Status.ERROR]
+    if not causes:
+        return None
+    return f"The grader failed on {len(causes)} of {len(verdicts)} answers, which are left out. One cause: {causes[0]}"
