@@ -1,0 +1,32 @@
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+SOME_ROWS_HAVE_NO_REWARD = 3  # 1 and 2 are taken by mistakes, after which there is no OUT.
+
+
+def score(
+    file: Annotated[Path, typer.Argument(help="JSONL rows of prompt, response and label. A pipe works too.")],
+    reward: Annotated[str, typer.Option(metavar="NAME", help="A reward such as kodcode, or module:function.")],
+    out: Annotated[Path, typer.Option("--out", metavar="OUT", help="Where the scored rows go. It may be FILE.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="KEY=VALUE", help="The recipe keys sandbox.* and model.thinking.")
+    ] = None,
+) -> None:
+    """Grade a file of answers.
+
+    Writes each row again with reward, status, tests_passed, tests_total and detail. If the grader fails on a row,
+    its reward is null, OUT is still written, and the exit status is 3.
+    """
+    from rl_train_slime.scoring.command import score_file
+
+    summary = score_file(_expanded(file), _expanded(out), reward, overrides or ())
+    print(summary.describe())
+    raise typer.Exit(SOME_ROWS_HAVE_NO_REWARD if summary.errors else 0)
+
+
+def _expanded(path: Path) -> Path:
+    """The shell leaves the ~ in --out=~/file alone. Path.expanduser would raise for a name such as ~draft."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111

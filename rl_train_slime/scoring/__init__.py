@@ -1,0 +1,1 @@
+"""Grades answers that come from outside our engines. `command` is `rl-train score`."""

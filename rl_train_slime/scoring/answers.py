@@ -1,0 +1,73 @@
+"""Makes an Answer from the shapes in which files and trainers hold prompts, responses and labels."""
+
+import json
+from typing import Any
+
+from rl_train_slime.rewards import Answer
+
+END_OF_THINKING = "</think>"
+_THINKING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+
+
+def needs_label(reward: str) -> bool:
+    return reward != "coderm"
+
+
+def make_answer(prompt: Any, response: Any, label: Any) -> Answer:
+    """Raises ValueError for a shape that it does not know."""
+    return Answer(_prompt_text(prompt), _response_text(response), _label_text(label))
+
+
+def _prompt_text(prompt: Any) -> str:
+    if isinstance(prompt, str):
+        return prompt
+    return "\n\n".join(_content(message, "prompt") for message in _messages(prompt, "prompt"))
+
+
+def _response_text(response: Any) -> str:
+    if isinstance(response, str):
+        return response
+    messages = _messages(response, "response")
+    if not messages:
+        return ""
+    replies = [message for message in messages if message["role"] == "assistant"]
+    if not replies:
+        raise ValueError("'response' has no message whose role is 'assistant'")
+    text = _content(replies[-1], "response")
+    # A parser that moves the thinking into a field of its own drops the tag that rewards look for.
+    for field in _THINKING_FIELDS:
+        if isinstance(thinking := replies[-1].get(field), str):
+            return f"{thinking}{END_OF_THINKING}{text}"
+    return text
+
+
+def _label_text(label: Any) -> str:
+    """The engines also give a reward any other label as JSON, so a user's function sees the same in both."""
+    if label is None:
+        return ""
+    return label if isinstance(label, str) else json.dumps(label, default=_listed)
+
+
+def _listed(value: Any) -> Any:
+    """A parquet file's lists arrive as numpy arrays."""
+    if not hasattr(value, "tolist"):
+        raise ValueError(f"'label' holds a {type(value).__name__}, which JSON cannot express")
+    return value.tolist()
+
+
+def _messages(value: Any, column: str) -> list[dict[str, Any]]:
+    messages = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(messages, list) or not all(isinstance(each, dict) and "role" in each for each in messages):
+        raise ValueError(f"'{column}' must be text, or a list of messages with a role and content")
+    return messages
+
+
+def _content(message: dict[str, Any], column: str) -> str:
+    match message:
+        case {"content": str(text)}:
+            return text
+        case {"content": None} | {"tool_calls": _} if not message.get("content"):
+            return ""
+        case {"content": list(parts)} if all(isinstance(part, dict) for part in parts):
+            return "".join(part["text"] for part in parts if isinstance(part.get("text"), str))
+    raise ValueError(f"'{column}' has a message without text in 'content'")

@@ -1,0 +1,27 @@
+"""Tells a grader that has stopped working from one that fails on a problem or two."""
+
+from rl_train_slime.rewards import Answer, Status, Verdict
+
+MIN_ERRORS = 20
+MIN_PROBLEMS = 4
+MAX_ERRORS = 256  # More than the answers that anyone draws for one problem.
+
+
+class Outage:
+    """The present run of `error` verdicts."""
+
+    def __init__(self) -> None:
+        self.errors = 0
+        self._problems: set[int] = set()
+
+    def note(self, answer: Answer, verdict: Verdict) -> None:
+        if verdict.status == Status.ERROR:
+            self.errors += 1
+            self._problems.add(hash((answer.prompt, answer.label)))
+        elif verdict.status != Status.NO_ANSWER:  # That one needs no sandbox or server, so it is no sign of life.
+            self.errors = 0
+            self._problems.clear()
+
+    @property
+    def is_plain(self) -> bool:
+        return self.errors >= (MIN_ERRORS if len(self._problems) >= MIN_PROBLEMS else MAX_ERRORS)

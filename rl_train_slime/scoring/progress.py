@@ -1,0 +1,48 @@
+"""Progress on stderr: a bar on a terminal, and a line now and then in a log."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
+
+FIRST_LINE_SECONDS = 5.0
+LONGEST_SILENCE_SECONDS = 300.0
+
+
+@contextlib.contextmanager
+def progress(total: int | None) -> Iterator[Callable[[], None]]:
+    """Gives the function to call after each row. A pipe has no total."""
+    console = Console(stderr=True)
+    if not (sys.stderr.isatty() and console.is_interactive):
+        yield _Lines(total).advance
+        return
+    clock = TimeElapsedColumn() if total is None else TimeRemainingColumn()
+    with Progress(BarColumn(), MofNCompleteColumn(), clock, console=console, transient=True) as bar:
+        task = bar.add_task("", total=total)
+        yield lambda: bar.advance(task)
+
+
+class _Lines:
+    """The gap between lines doubles, so a short job shows life and a long one does not fill its log."""
+
+    def __init__(self, total: int | None) -> None:
+        self._total, self._done = total, 0
+        self._started = time.monotonic()
+        self._due = FIRST_LINE_SECONDS
+
+    def advance(self) -> None:
+        self._done += 1
+        elapsed = time.monotonic() - self._started
+        if elapsed <= self._due:
+            return
+        self._due = elapsed + min(elapsed, LONGEST_SILENCE_SECONDS)
+        rate = self._done / elapsed
+        line = f"{self._done:,} rows, {rate:,.1f} a second"
+        if self._total:
+            left = timedelta(seconds=round(max(0, self._total - self._done) / rate))
+            line = f"{self._done:,} of {self._total:,} rows, {rate:,.1f} a second, about {left} left"
+        print(line, file=sys.stderr)

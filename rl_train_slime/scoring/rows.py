@@ -1,0 +1,64 @@
+"""The rows that `score` reads and writes."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from rl_train_slime.data.jsonl import parse_lines, parse_record
+from rl_train_slime.rewards import Answer, Verdict
+from rl_train_slime.scoring.answers import make_answer, needs_label
+
+ADDED = ("reward", "status", "tests_passed", "tests_total", "detail")
+_DECODER = json.JSONDecoder()
+_PUNCTUATION = re.compile(r"[\s{,]*")
+_COLON = re.compile(r"\s*:\s*")
+_OTHER_LINE_BREAKS = re.compile("[\x85\u2028\u2029]")
+
+
+@dataclass(frozen=True)
+class Row:
+    answer: Answer
+    line: str
+    """Kept as text, because parsing it and writing it again would round numbers and turn 1e999 into Infinity."""
+    replaced: frozenset[str]
+    """Its columns that have one of our names."""
+
+    def scored(self, verdict: Verdict) -> str:
+        kept = self.line.strip()[1:-1]
+        if self.replaced:
+            kept = ", ".join(text for name, text in _columns(self.line) if name not in ADDED)
+        # JSON allows these within a string, but str.splitlines would cut the row there.
+        kept = _OTHER_LINE_BREAKS.sub(lambda match: f"\\u{ord(match[0]):04x}", kept)
+        added = json.dumps({name: getattr(verdict, name) for name in ADDED})
+        return f"{{{kept}, {added[1:]}\n"
+
+
+def read_rows(path: Path, reward: str) -> Iterator[Row]:
+    return parse_lines(path, partial(_row, labelled=needs_label(reward)))
+
+
+def _row(line: str, labelled: bool) -> Row:
+    record = parse_record(line, ("prompt", "response", "label") if labelled else ("prompt", "response"))
+    if labelled and record["label"] is None:
+        raise ValueError("'label' is null")
+    if record["response"] is None:  # Usually a request that failed, which says nothing about the model.
+        raise ValueError("'response' is null; write \"\" to have it graded as an empty response")
+    answer = make_answer(record["prompt"], record["response"], record.get("label"))
+    return Row(answer, line, frozenset(record.keys() & ADDED))
+
+
+def _columns(line: str) -> Iterator[tuple[str, str]]:
+    """The name of each column in a valid row, and its text from the name to the end of the value."""
+    end = 0
+    while line[start := _past(_PUNCTUATION, line, end)] != "}":
+        name, end = _DECODER.raw_decode(line, start)
+        _, end = _DECODER.raw_decode(line, _past(_COLON, line, end))
+        yield name, line[start:end]
+
+
+def _past(pattern: re.Pattern[str], line: str, position: int) -> int:
+    match = pattern.match(line, position)
+    return match.end() if match else position

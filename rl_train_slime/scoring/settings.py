@@ -1,0 +1,36 @@
+"""The recipe keys that `score` takes."""
+
+from collections.abc import Sequence
+
+from rl_train_slime.errors import UserError, did_you_mean, refuse_if_any
+from rl_train_slime.recipes import Recipe, loader
+from rl_train_slime.recipes.keys import KEYS, is_key, parse_override
+from rl_train_slime.rewards import check_name
+
+_TRAINING_ONLY = ("sandbox.max_fault_rate",)
+GRADING_KEYS = [key for key in KEYS if key.startswith(("sandbox.", "model.thinking")) and key not in _TRAINING_ONLY]
+_HEADING = "The settings are not valid:"
+_UNUSED = {"name": "score", "model.path": "unused", "data.train": "unused"}
+
+
+def grading_recipe(reward: str, overrides: Sequence[str]) -> Recipe:
+    """A recipe that is good only for grading, so that its keys mean exactly what they do in training."""
+    check_name(reward)
+    refuse_if_any(_HEADING, [problem for override in overrides if (problem := _problem(override))])
+    try:
+        return loader.validate(_UNUSED | {"reward": reward} | dict(map(parse_override, overrides)))
+    except UserError as error:
+        raise UserError(str(error).replace(loader.HEADING, _HEADING)) from None
+
+
+def _problem(override: str) -> str | None:
+    key, equals, _ = override.partition("=")
+    if not equals:
+        return f"Expected one FILE and then KEY=VALUE, such as sandbox.cpu_seconds=2, but got '{override}'."
+    if key in GRADING_KEYS:
+        return None
+    if key == "reward":
+        return "Name the reward with --reward."
+    if is_key(key):
+        return f"{key} does not affect grading. The keys that do are {', '.join(GRADING_KEYS)}."
+    return f"Unknown key '{key}'. {did_you_mean(key, GRADING_KEYS)}"
