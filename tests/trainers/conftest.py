@@ -1,0 +1,19 @@
+import sys
+
+import pytest
+
+OWN_REWARDS = """
+def length(prompt, response, label):
+    if label == "fault":
+        raise ValueError("out of order")
+    return len(prompt) * 100 + len(response)
+"""
+
+
+@pytest.fixture
+def own_reward(tmp_path, monkeypatch):
+    """The name of a reward whose value shows what it was given, and that fails on the label `fault`."""
+    (tmp_path / "own_for_trainers.py").write_text(OWN_REWARDS)
+    monkeypatch.syspath_prepend(tmp_path)
+    yield "own_for_trainers:length"
+    sys.modules.pop("own_for_trainers", None)
