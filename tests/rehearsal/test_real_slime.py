@@ -1,6 +1,8 @@
 """The launch scripts on unmodified slime, Megatron, Ray and SGLang. Each takes a few minutes on two cores."""
 
 import json
+import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -24,6 +26,17 @@ class Handler(http.server.BaseHTTPRequestHandler):
 server = http.server.ThreadingHTTPServer(("127.0.0.1", 8100), Handler)
 print(flush=True)
 server.serve_forever()
+"""
+# Of each eight answers that it sees, it fails on three, however often they are retried.
+UNRELIABLE_REWARD = """
+import threading
+numbers, lock = {}, threading.Lock()
+def score(prompt, response, label):
+    with lock:
+        number = numbers.setdefault((prompt, response), len(numbers))
+    if number % 8 in (1, 2, 7):
+        raise ConnectionError("the judge is away")
+    return 5 + number % 8
 """
 
 
@@ -81,3 +94,16 @@ def test_rm_trains_on_a_servers_scores_and_resumes_for_longer(rehearse, loopback
     assert "Resumes from its checkpoint after step 2" in output
     assert rows[:2] == first
     assert all(2 < row["reward"] < 3 for row in rows)
+
+
+def test_answers_that_the_grader_fails_on_are_left_out(rehearse, tmp_path, monkeypatch):
+    (tmp_path / "unreliable.py").write_text(UNRELIABLE_REWARD)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    settings = ["reward=unreliable:score", "parallel.tp=1", "train.steps=2", "train.kl_coef=0.01", "sandbox.workers=4"]
+    output, rows, _ = rehearse("run-glm4.sh", "test", *settings)
+    assert all(row["faults"] and row["status/error"] == row["faults"] / 8 for row in rows)
+    assert all(row["reward"] >= 5 and row["grading_seconds"] > 0 and row["loss"] is not None for row in rows)
+    slimes_means = [float(mean) for mean in re.findall(r"'rollout/raw_reward': ([\d.]+)", output)]
+    assert slimes_means == pytest.approx([row["reward"] for row in rows])
+    assert "the judge is away" in output
+    assert all(result["errors"] and result["pass_rate"] == 1 for result in read_jsonl("r/evaluations.jsonl"))
