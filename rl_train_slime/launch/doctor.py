@@ -9,7 +9,7 @@ from rl_train_slime.engines.machine import gpu_count
 from rl_train_slime.engines.slime.checkouts import checkout_problems, megatron_home, slime_home
 from rl_train_slime.errors import noted_in
 from rl_train_slime.rewards.cores import available_cores
-from rl_train_slime.sandbox import BACKENDS, Limits, check_backend
+from rl_train_slime.sandbox import BACKENDS, try_protections
 
 
 def describe_machine() -> str:
@@ -21,9 +21,19 @@ def describe_machine() -> str:
         "slime": " ".join(checkout_problems()) or f"{slime_home()}, with {megatron_home()}",
         "W&B": "on" if os.environ.get("WANDB_API_KEY") else "off, since WANDB_API_KEY is not set",
     }
+    held: dict[str, dict[str, bool]] = {}
     for backend in BACKENDS:
         problems: list[str] = []
         with noted_in(problems):
-            check_backend(Limits(backend=backend))
+            held[backend] = try_protections(backend)
         facts[f"Sandbox {backend}"] = " ".join(problems) or "works"
-    return "\n".join(f"{name + ':':20}{fact}" for name, fact in facts.items())
+    return "\n".join([*(f"{name + ':':20}{fact}" for name, fact in facts.items()), *_table_of(held)])
+
+
+def _table_of(held: dict[str, dict[str, bool]]) -> list[str]:
+    if not held:
+        return []
+    rows = {"Tried just now: an answer": list(held)}
+    for name in next(iter(held.values())):
+        rows[f"  {name}"] = ["yes" if results[name] else "NO" for results in held.values()]
+    return ["", *(f"{name:42}{''.join(f'{cell:10}' for cell in cells)}".rstrip() for name, cells in rows.items())]

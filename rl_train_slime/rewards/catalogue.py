@@ -6,10 +6,14 @@ from collections.abc import Callable
 from rl_train_slime.errors import UserError, did_you_mean
 from rl_train_slime.rewards.contract import Reward
 from rl_train_slime.rewards.own_function import OwnFunction
-from rl_train_slime.rewards.unit_tests import KodCode, OpenCodeInstruct
+from rl_train_slime.rewards.unit_tests import KodCode, OpenCodeInstruct, Stdio
 from rl_train_slime.sandbox import Limits
 
-_UNIT_TEST_REWARDS: dict[str, Callable[[Limits], Reward]] = {"kodcode": KodCode, "oci": OpenCodeInstruct}
+_UNIT_TEST_REWARDS: dict[str, Callable[[Limits], Reward]] = {
+    "kodcode": KodCode,
+    "oci": OpenCodeInstruct,
+    "stdio": Stdio,
+}
 RUNS_TESTS: frozenset[str] = frozenset(_UNIT_TEST_REWARDS)
 _NAMES = (*_UNIT_TEST_REWARDS, "coderm")
 

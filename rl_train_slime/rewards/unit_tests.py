@@ -1,5 +1,6 @@
 """The rewards that run a label's tests against the answer's code, in the sandbox."""
 
+import hashlib
 import json
 from abc import ABC, abstractmethod
 from dataclasses import replace
@@ -8,18 +9,22 @@ from typing import ClassVar
 from rl_train_slime.errors import UserError
 from rl_train_slime.rewards.contract import Answer, GraderFault, Status, Verdict
 from rl_train_slime.rewards.extraction import code_blocks, final_text
+from rl_train_slime.rewards.once import Once
 from rl_train_slime.sandbox import Ending, Limits, Outcome, Sandbox, SandboxFault, check_backend
 
-_TRIVIAL = Answer("", "```python\ndef one():\n    return 1\n```", "def test_one():\n    assert one() == 1\n")
+_TRIVIAL_RESPONSE = "```python\ndef one():\n    return 1\n```"
+_REMEMBERED_VERDICTS = 2048  # More than the answers of any one step.
 _STATUS_OF_ENDING = {Ending.TIMEOUT: Status.TIMEOUT, Ending.MEMORY: Status.MEMORY, Ending.ABORTED: Status.FAILED}
 
 
 class _UnitTests(ABC):
-    harness: ClassVar[str]
+    entry: ClassVar[str]
+    trivial_label: ClassVar[str] = "def test_one():\n    assert one() == 1\n"
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._sandbox = Sandbox(f"rl_train_slime.rewards.harness.{self.harness}:start", limits)
+        self._sandbox = Sandbox(f"rl_train_slime.rewards.harness.entries:{self.entry}", limits)
+        self._verdicts: Once[Verdict] = Once(_REMEMBERED_VERDICTS)
 
     @abstractmethod
     def value(self, verdict: Verdict) -> float:
@@ -31,8 +36,13 @@ class _UnitTests(ABC):
             return Verdict(self.lowest(answer), Status.NO_ANSWER, detail="no complete block of Python code")
         # A trainer may pass a data set's column as it is, such as a list of asserts.
         label = answer.label if isinstance(answer.label, str) else json.dumps(answer.label, default=str)
+        job = {"prompt": str(answer.prompt), "blocks": blocks}
+        key = hashlib.sha256(json.dumps(job).encode() + label.encode(errors="surrogatepass")).digest()
+        return self._verdicts.get(key, lambda: self._run(job, label))
+
+    def _run(self, job: object, label: str) -> Verdict:
         try:
-            outcome = self._sandbox.run({"prompt": str(answer.prompt), "blocks": blocks, "label": label})
+            outcome = self._sandbox.run(job, shared=label)
         except SandboxFault as fault:
             raise GraderFault(f"the sandbox failed: {fault}") from fault
         verdict = _read(outcome)
@@ -44,9 +54,9 @@ class _UnitTests(ABC):
     def check_ready(self) -> None:
         check_backend(self._limits)
         try:
-            verdict = self.score(_TRIVIAL)
+            verdict = self.score(Answer("", _TRIVIAL_RESPONSE, self.trivial_label))
         except GraderFault as fault:
-            raise UserError(f"Tests cannot run here: {fault}. Check that this Python has pytest.") from fault
+            raise UserError(f"Tests cannot run here: {fault}. Check that this Python has pytest and numpy.") from fault
         if verdict.status != Status.PASSED:
             raise UserError(
                 f"A trivial right answer does not pass in the sandbox: {verdict.detail}. "
@@ -58,9 +68,9 @@ class _UnitTests(ABC):
 
 
 class KodCode(_UnitTests):
-    """The share of pytest tests passed, or -1 on a timeout."""
+    """The share of tests passed, or -1 on a timeout."""
 
-    harness = "pytest_file"
+    entry = "pytest_files_or_cases"
 
     def value(self, verdict: Verdict) -> float:
         return -1.0 if verdict.status == Status.TIMEOUT else verdict.tests_passed / max(verdict.tests_total, 1)
@@ -69,7 +79,17 @@ class KodCode(_UnitTests):
 class OpenCodeInstruct(_UnitTests):
     """1 if every assert passes, and otherwise 0."""
 
-    harness = "assert_script"
+    entry = "asserts"
+
+    def value(self, verdict: Verdict) -> float:
+        return float(verdict.status == Status.PASSED)
+
+
+class Stdio(_UnitTests):
+    """1 if every case passes, and otherwise 0."""
+
+    entry = "cases"
+    trivial_label = '{"fn_name": "one", "inputs": [[]], "outputs": [1]}'
 
     def value(self, verdict: Verdict) -> float:
         return float(verdict.status == Status.PASSED)
@@ -80,10 +100,13 @@ def _read(outcome: Outcome) -> Verdict:
     if outcome.ending == Ending.ABORTED and not outcome.messages:
         raise GraderFault(f"the harness failed before the answer ran: {outcome.detail}")
     match outcome.messages[-1:]:
-        case [{"passed": int(passed), "total": int(total), "detail": str(detail)}] if 0 <= passed <= total:
-            pass
+        case [{"passed": int(passed), "total": int(total), "detail": str(detail), **rest}] if 0 <= passed <= total:
+            note = rest.get("note")
         case _:
-            passed, total, detail = 0, 0, "no readable report"
+            passed, total, detail, note = 0, 0, "no readable report", None
+    status = Status.PASSED if 0 < passed == total else Status.FAILED
     if outcome.ending != Ending.FINISHED:
-        return Verdict(None, _STATUS_OF_ENDING[outcome.ending], 0, total, outcome.detail)
-    return Verdict(None, Status.PASSED if 0 < passed == total else Status.FAILED, passed, total, detail)
+        status, passed, detail = _STATUS_OF_ENDING[outcome.ending], 0, outcome.detail
+    detail = "; ".join(str(part) for part in (detail, note) if part)
+    # The answer's own words are in it, and half of a surrogate pair cannot be written to a log.
+    return Verdict(None, status, passed, total, detail.encode(errors="replace").decode())

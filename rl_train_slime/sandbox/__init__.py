@@ -1,11 +1,34 @@
-"""Runs untrusted Python in a confined child of a warm fork server.
+"""Runs untrusted Python in confined children of a warm fork server.
 
-It does not hide file names and sizes from that code, nor defend against a flaw in the kernel. The `seccomp` backend
-does not hide file contents either. docs/rewards.md has the full list.
+A job goes to one child, the judge. The judge may ask for guests: children that know only what it tells them.
+
+The sandbox does not hide file names and sizes, nor defend against a flaw in the kernel. The weaker backends do not hide
+every file's contents either. docs/sandbox.md has the full list.
 """
 
 from rl_train_slime.sandbox.client import Sandbox
-from rl_train_slime.sandbox.contract import BACKENDS, Ending, Limits, Outcome, SandboxFault, Send, Serve
-from rl_train_slime.sandbox.probe import check_backend
+from rl_train_slime.sandbox.contract import (
+    BACKENDS,
+    Ending,
+    Host,
+    Limits,
+    Outcome,
+    SandboxFault,
+    Serve,
+    describe_status,
+)
+from rl_train_slime.sandbox.probe import check_backend, try_protections
 
-__all__ = ["BACKENDS", "Ending", "Limits", "Outcome", "Sandbox", "SandboxFault", "Send", "Serve", "check_backend"]
+__all__ = [
+    "BACKENDS",
+    "Ending",
+    "Host",
+    "Limits",
+    "Outcome",
+    "Sandbox",
+    "SandboxFault",
+    "Serve",
+    "check_backend",
+    "describe_status",
+    "try_protections",
+]

@@ -1,13 +1,13 @@
 """The caller's side: starts fork servers as they are needed, and hands them jobs."""
 
 import contextlib
+import hashlib
 import json
 import os
 import site
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,11 @@ from typing import Any
 from rl_train_slime.errors import UserError, did_you_mean
 from rl_train_slime.sandbox import scratch
 from rl_train_slime.sandbox.contract import BACKENDS, Ending, Limits, Outcome, SandboxFault
+from rl_train_slime.sandbox.papers import Papers
 
-_START_SECONDS = 120
+_SILENCE_SECONDS = 120  # A busy server says so every second.
 _EXIT_SECONDS = 10
+_MAX_REPLY_BYTES = 1 << 14
 # The server must run this very copy of the package, however it was found, and it inherits no PYTHONPATH.
 _BOOTSTRAP = """
 import importlib.machinery, importlib.util, sys
@@ -30,17 +32,17 @@ main()
 
 
 class Sandbox:
-    """Runs each job in a new confined process. Calls from several threads run side by side, on a server each.
+    """Runs each job in a confined process. Calls from several threads run side by side, on a server each.
 
     `entry` names a `module:function`. A fork server calls it once, unconfined, with a `Serve`. It warms up whatever
-    its jobs need, and then passes `serve` the function that does one job.
+    its jobs need, and then passes `serve` the functions that judges and guests run.
     """
 
     def __init__(self, entry: str, limits: Limits) -> None:
         if limits.backend not in BACKENDS:
             raise UserError(
                 f"There is no sandbox backend '{limits.backend}'. {did_you_mean(limits.backend, BACKENDS)} "
-                f"The choices are {' and '.join(BACKENDS)}."
+                f"The choices are {', '.join(BACKENDS)}."
             )
         if not (limits.cpu_seconds > 0 and limits.memory_mb > 0):
             raise UserError("sandbox.cpu_seconds and sandbox.memory_mb must be above 0.")
@@ -50,12 +52,17 @@ class Sandbox:
         self._busy: set[_ForkServer] = set()
         self._closed = False
 
-    def run(self, job: Any) -> Outcome:
-        """Do one job, which is a JSON value. After a SandboxFault, the next call starts afresh."""
-        server = self._borrow()
+    def run(self, job: Any, shared: str = "") -> Outcome:
+        """Do one job, which is a JSON value. After a SandboxFault, the next call starts afresh.
+
+        Jobs with the same `shared` text may go to the same judge. Any other job gets a new one.
+        """
+        encoded = shared.encode(errors="surrogatepass")
+        key = hashlib.sha256(encoded).digest() if shared else os.urandom(32)
+        server = self._borrow(key)
         reusable = False
         try:
-            outcome = server.run(job)
+            outcome = server.run(job, encoded, key)
             reusable = True
             return outcome
         finally:
@@ -71,10 +78,11 @@ class Sandbox:
         for server in idle:
             server.stop()
 
-    def _borrow(self) -> "_ForkServer":
+    def _borrow(self, key: bytes) -> "_ForkServer":
         with self._lock:
             if self._closed:
                 raise SandboxFault("the sandbox is closed")
+            self._idle.sort(key=lambda server: server.last_key == key)
             while self._idle and not self._idle[-1].is_alive():
                 self._idle.pop().stop()
             try:
@@ -98,9 +106,9 @@ class _ForkServer:
         settings = json.dumps({"entry": entry, "limits": vars(limits), "caller": os.getpid()})
         package_parent = Path(__file__).absolute().parents[2]
         with contextlib.ExitStack() as undo:
-            self._scratch = Path(tempfile.mkdtemp(prefix="rl-train-sandbox-"))
+            self._scratch = scratch.make()
             undo.callback(self._scratch.rmdir)
-            self._socket, far_end = socket.socketpair()
+            self._socket, far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
             undo.callback(self._socket.close)
             with far_end:
                 self._process = subprocess.Popen(
@@ -108,23 +116,34 @@ class _ForkServer:
                     stdin=far_end.fileno(),
                     stdout=subprocess.DEVNULL,
                     cwd=self._scratch,
-                    env=_clean_environment(self._scratch),
+                    env=clean_environment(self._scratch),
                     start_new_session=True,  # Ctrl-C is for the caller, which then closes the sandbox.
                 )
             undo.pop_all()
-        self._socket.settimeout(_START_SECONDS + limits.wall_seconds)
+        self._socket.settimeout(_SILENCE_SECONDS)
+        self.last_key = b""
 
-    def run(self, job: Any) -> Outcome:
+    def run(self, job: Any, shared: bytes, key: bytes) -> Outcome:
+        self.last_key = key
         try:
-            with contextlib.suppress(ConnectionError):  # A server that could not start has left its reason.
-                self._socket.sendall(json.dumps(job).encode() + b"\n")
-            with self._socket.makefile("rb") as stream:
-                reply = json.loads(stream.readline())
-        except (OSError, ValueError) as error:
-            raise SandboxFault("the fork server stopped answering") from error
-        if "fault" in reply:
-            raise SandboxFault(reply["fault"])
-        return Outcome(Ending(reply["ending"]), reply["messages"], reply["detail"])
+            with contextlib.closing(Papers.of(job, shared)) as papers:
+                with contextlib.suppress(ConnectionError):  # A server that could not start has left its reason.
+                    socket.send_fds(self._socket, [key], papers.descriptors)
+                while "busy" in (reply := self._reply()):
+                    pass
+                if "fault" in reply:
+                    raise SandboxFault(reply["fault"])
+                return _outcome(papers, reply["stop"])
+        except OSError as error:
+            raise SandboxFault(f"the fork server cannot be reached: {error}") from error
+
+    def _reply(self) -> dict[str, Any]:
+        try:
+            packet = self._socket.recv(_MAX_REPLY_BYTES)
+        except ConnectionResetError:  # It left with our job unread. Its last words are still there.
+            packet = self._socket.recv(_MAX_REPLY_BYTES)
+        reply: dict[str, Any] = json.loads(packet) if packet else {"fault": "the fork server stopped answering"}
+        return reply
 
     def is_alive(self) -> bool:
         return self._process.poll() is None
@@ -144,7 +163,19 @@ class _ForkServer:
         scratch.remove(self._scratch)
 
 
-def _clean_environment(home: Path) -> dict[str, str]:
+def _outcome(papers: Papers, stop: list[str] | None) -> Outcome:
+    """`stop` is the fork server's own finding, which outranks the judge's."""
+    records = list(papers.records())
+    messages = [value for kind, value in records if kind == "message"]
+    if papers.is_overfull():
+        return Outcome(Ending.ABORTED, messages, "reported too much")
+    match [stop] if stop else [value for kind, value in records if kind == "ended"]:
+        case [[str(ending), str(detail)]] if ending in list(Ending):
+            return Outcome(Ending(ending), messages, detail)
+    return Outcome(Ending.ABORTED, messages, "left no report")
+
+
+def clean_environment(home: Path) -> dict[str, str]:
     environment = {
         "PATH": os.defpath,
         "HOME": str(home),

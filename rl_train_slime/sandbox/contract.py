@@ -1,33 +1,64 @@
-"""What the caller, the fork server and the confined child agree on."""
+"""What the caller, the fork server and the confined children agree on."""
 
-from collections.abc import Callable
+import signal
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
-BACKENDS: tuple[str, ...] = ("landlock", "seccomp")
+BACKENDS: tuple[str, ...] = ("landlock", "uid", "seccomp")
+"""From the strongest to the weakest."""
 
-Send = Callable[[Any], None]
-"""Sends one JSON value from the confined child to the caller. It arrives even if the child dies afterwards."""
 
-Handler = Callable[[Any, Send], None]
-"""Does one job, in the confined child."""
+class Host(Protocol):
+    """What a judge can ask for while it does a job."""
 
-Serve = Callable[[Handler], NoReturn]
-"""Forks a confined child for each job, until the caller goes away."""
+    def send(self, message: Any) -> None:
+        """Send a JSON value to the caller. It arrives even if the judge dies afterwards."""
+
+    def shared(self) -> str:
+        """The text that is the same for every job of this judge."""
+
+    def start_guest(self, descriptors: Mapping[int, int]) -> None:
+        """Replace the guest with a new one. It gets each descriptor under its key, 0 to 4, and the judge loses them."""
+
+    def wait_for_guest(self) -> int:
+        """The guest's exit status, or minus the signal that ended it."""
+
+    def allow(self, seconds: float) -> None:
+        """Add to the CPU time of the judge and the guest, for this job."""
+
+    def retire(self) -> None:
+        """This judge gets no further job. That cannot be undone."""
+
+
+Handler = Callable[[Any, Host], None]
+"""Does one job, in the judge."""
+
+Guest = Callable[[], int]
+"""The life of a guest. It returns the exit status."""
+
+Serve = Callable[[Handler, Guest], NoReturn]
+"""Forks judges and guests as they are needed, until the caller goes away."""
 
 
 @dataclass(frozen=True)
 class Limits:
     cpu_seconds: float = 10
+    """For each process."""
     memory_mb: int = 1024
-    """Address space that a job may add to that of the warm interpreter."""
+    """Address space that a process may add to that of the warm interpreter."""
     backend: str = "landlock"
 
     @property
-    def wall_seconds(self) -> float:
-        """The backstop for code that sleeps. It is generous, so that a loaded host does not change an outcome."""
-        return 5 + 10 * self.cpu_seconds
+    def idle_seconds(self) -> float:
+        """The backstop for code that sleeps. Time spent queueing for a core does not count, so load changes nothing."""
+        return 5 + 2.5 * self.cpu_seconds
+
+    @property
+    def job_seconds(self) -> float:
+        """The CPU time of all of a job's guests together."""
+        return 10 * self.cpu_seconds
 
 
 class Ending(StrEnum):
@@ -36,7 +67,7 @@ class Ending(StrEnum):
     TIMEOUT = "timeout"
     MEMORY = "memory"
     ABORTED = "aborted"
-    """The child raised, exited, crashed or broke one of the fixed caps."""
+    """The judge raised, exited or crashed, or a child broke one of the fixed caps."""
 
 
 @dataclass(frozen=True)
@@ -48,3 +79,9 @@ class Outcome:
 
 class SandboxFault(Exception):
     """The sandbox failed. This says nothing about the code that it was given."""
+
+
+def describe_status(status: int) -> str:
+    if status < 0:
+        return f"was ended by a signal: {signal.strsignal(-status)}"
+    return f"exited early, with status {status}"

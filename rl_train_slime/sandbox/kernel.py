@@ -6,6 +6,7 @@ import signal
 import struct
 
 _PR_SET_PDEATHSIG = 1
+_PR_SET_DUMPABLE = 4
 _PR_SET_SECCOMP = 22
 _PR_SET_NO_NEW_PRIVS = 38
 _SECCOMP_MODE_FILTER = 2
@@ -35,16 +36,31 @@ def die_with(parent: int) -> None:
         os._exit(1)
 
 
-def drop_privileges() -> None:
-    """Keep only root's power to pass file modes, since another user may own the Python installation."""
-    header, sets = structure("Ii", _CAPABILITY_VERSION_3, 0), structure("6I", *[0] * 6)
-    call("capget", header, sets)
-    kept = struct.unpack_from("I", sets.raw)[0] & _CAP_DAC_OVERRIDE_AND_READ_SEARCH
-    call("capset", header, structure("6I", kept, kept, 0, 0, 0, 0))
-    call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+def hide_memory() -> None:
+    """From other processes of the same user, which could otherwise read it through /proc."""
+    call("prctl", _PR_SET_DUMPABLE, 0, 0, 0, 0)
 
 
-def install_filter(instructions: list[bytes]) -> None:
-    code = ctypes.create_string_buffer(b"".join(instructions))
-    program = structure("HP", len(instructions), ctypes.addressof(code))
-    call("prctl", _PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, program, 0, 0)
+class Privileges:
+    """Root may keep its power to pass file modes, since another user may own the Python installation."""
+
+    def __init__(self, *, keep_file_access: bool) -> None:
+        self._header, sets = structure("Ii", _CAPABILITY_VERSION_3, 0), structure("6I", *[0] * 6)
+        call("capget", self._header, sets)
+        kept = struct.unpack_from("I", sets.raw)[0] & _CAP_DAC_OVERRIDE_AND_READ_SEARCH if keep_file_access else 0
+        self._kept = structure("6I", kept, kept, 0, 0, 0, 0)
+
+    def drop(self) -> None:
+        call("capset", self._header, self._kept)
+        call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+
+
+class CallFilter:
+    """A seccomp program. Its `code` may be changed until it is installed."""
+
+    def __init__(self, instructions: list[bytes]) -> None:
+        self.code = ctypes.create_string_buffer(b"".join(instructions))
+        self._program = structure("HP", len(instructions), ctypes.addressof(self.code))
+
+    def install(self) -> None:
+        call("prctl", _PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, self._program, 0, 0)

@@ -45,8 +45,8 @@ class Ruleset:
         self._descriptor = kernel.call("syscall", _CREATE_RULESET, handled, 8, 0)
         for path in {*python_folders(), *(Path(name).resolve() for name in _SYSTEM_PATHS)}:
             self._allow_reading(path)
-        self._allow(Path(os.devnull), _READ_FILE | _WRITE_FILE)
-        self._allow(scratch, _SCRATCH_RIGHTS | moves)
+        self.allow(Path(os.devnull), _READ_FILE | _WRITE_FILE)
+        self.allow(scratch, _SCRATCH_RIGHTS | moves)
 
     def enforce(self) -> None:
         kernel.call("syscall", _RESTRICT_SELF, self._descriptor, 0)
@@ -55,13 +55,13 @@ class Ruleset:
         if path == _OWN_PACKAGE or not os.access(path, os.R_OK) or path.is_symlink():
             return
         if path in _OWN_PACKAGE.parents:  # Landlock has no rule that denies, so allow everything beside it.
-            self._allow(path, _READ_DIR)
+            self.allow(path, _READ_DIR)
             for entry in path.iterdir():
                 self._allow_reading(entry)
         else:
-            self._allow(path, _READ_FILE | _READ_DIR if path.is_dir() else _READ_FILE)
+            self.allow(path, _READ_FILE | _READ_DIR if path.is_dir() else _READ_FILE)
 
-    def _allow(self, path: Path, rights: int) -> None:
+    def allow(self, path: Path, rights: int) -> None:
         target = os.open(path, os.O_PATH)
         try:
             rule = kernel.structure("=Qi", rights, target)

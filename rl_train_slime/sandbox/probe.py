@@ -1,53 +1,88 @@
-"""Finds out whether a backend confines on this host, by trying what it must refuse."""
+"""Finds out what a backend protects on this host, by trying what it should refuse on files and processes of our own."""
 
 import contextlib
+import os
 import sys
 import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
 
 from rl_train_slime.errors import UserError
 from rl_train_slime.sandbox.client import Sandbox
-from rl_train_slime.sandbox.contract import Limits, SandboxFault, Serve
+from rl_train_slime.sandbox.contract import BACKENDS, Ending, Limits, Outcome, SandboxFault
+from rl_train_slime.sandbox.plain_source import IN_A_GUEST
 
-RUN_SOURCE = f"{__name__}:run_source"
 _CHOICES = (
-    "The choices for sandbox.backend are landlock (Linux 5.13 or later with Landlock enabled; not gVisor) and the "
-    "weaker seccomp, under which answers can read every file that you can, and write none."
+    "The choices for sandbox.backend are landlock (Linux 5.13 or later with Landlock enabled; not gVisor), the weaker "
+    "uid (needs root; answers get a user id of their own, and can read and write whatever any user can), and the "
+    "weakest, seccomp (answers can read every file that you can, and write none)."
 )
+_IMPORTS = "import os, socket, sys\n"
+
+
+def _refused(outcome: Outcome) -> bool:
+    return outcome.detail.startswith("PermissionError")
+
+
+def _finished(outcome: Outcome) -> bool:
+    return outcome.ending == Ending.FINISHED
+
+
+@dataclass(frozen=True)
+class _Protection:
+    name: str
+    attempt: str
+    holds: Callable[[Outcome], bool] = _refused
+    promised_by: tuple[str, ...] = BACKENDS
+
+
+_PROTECTIONS = (
+    _Protection("can import Python's libraries", "import colorsys, email.errors", _finished),
+    _Protection("has a scratch folder", "open(os.path.abspath('file'), 'w')", _finished, ("landlock", "uid")),
+    _Protection("cannot read your private files", "open(private)", promised_by=("landlock", "uid")),
+    _Protection("cannot read files that any user can", "open(public)", promised_by=("landlock",)),
+    _Protection("cannot change your files", "open(private, 'w')"),
+    _Protection("cannot empty your files", "os.open(private, os.O_RDONLY | os.O_TRUNC)"),
+    _Protection("cannot write where any user can", "open(public, 'w')", promised_by=("landlock", "seccomp")),
+    _Protection("cannot open devices, such as a GPU", "open('/dev/zero')", promised_by=("landlock",)),
+    _Protection("has no network", "socket.socket()"),
+    _Protection("cannot start a process", "os.fork() or os._exit(0)"),
+    _Protection("cannot signal another process", "os.kill(os.getppid(), 0)"),
+    _Protection(
+        "cannot read your variables", "open(f'/proc/{caller}/environ').read()", promised_by=("landlock", "uid")
+    ),
+    _Protection("cannot see what else is running", "open(f'/proc/{caller}/cmdline')", promised_by=("landlock",)),
+    _Protection(
+        "cannot write a huge file", "open('big', 'wb').truncate(1 << 30)", lambda outcome: not _finished(outcome)
+    ),
+    _Protection("cannot pass its memory limit", "bytes(256 << 20)", lambda outcome: outcome.ending == Ending.MEMORY),
+    _Protection("cannot pass its CPU limit", "while True: pass", lambda outcome: outcome.ending == Ending.TIMEOUT),
+)
+
+
+def try_protections(backend: str) -> dict[str, bool]:
+    """Whether each protection holds. Raises UserError if the backend cannot start, or breaks one of its promises."""
+    try:
+        if sys.platform != "linux":
+            raise SandboxFault("it needs Linux")
+        limits = Limits(cpu_seconds=0.25, memory_mb=64, backend=backend)
+        with contextlib.closing(Sandbox(IN_A_GUEST, limits)) as sandbox, _targets() as preamble:
+            held = {each.name: each.holds(sandbox.run(preamble + each.attempt)) for each in _PROTECTIONS}
+        if broken := [each.name for each in _PROTECTIONS if backend in each.promised_by and not held[each.name]]:
+            raise SandboxFault(f"these do not hold: {'; '.join(broken)}")
+    except SandboxFault as fault:
+        raise UserError(f"The sandbox backend '{backend}' does not work here: {fault}. {_CHOICES}") from None
+    return held
 
 
 def check_backend(limits: Limits) -> None:
     """Raise UserError unless `limits.backend` really confines a process here."""
-    try:
-        cause = _why_not_confined(limits.backend) if sys.platform == "linux" else "it needs Linux"
-    except SandboxFault as fault:
-        cause = str(fault)
-    if cause:
-        raise UserError(f"The sandbox backend '{limits.backend}' does not work here: {cause}. {_CHOICES}")
+    try_protections(limits.backend)
 
 
-def run_source(serve: Serve) -> None:
-    """An entry whose jobs are Python source, which may call `send`."""
-    serve(lambda source, send: exec(source, {"send": send}))
-
-
-def _why_not_confined(backend: str) -> str | None:
-    with contextlib.closing(Sandbox(RUN_SOURCE, Limits(backend=backend))) as sandbox:
-        with tempfile.NamedTemporaryFile() as outside:
-            allowed = [
-                name
-                for name, source in _forbidden(backend, outside.name).items()
-                if not sandbox.run(source).detail.startswith("PermissionError")
-            ]
-        return f"nothing refused an attempt to {', '.join(allowed)}" if allowed else None
-
-
-def _forbidden(backend: str, outside: str) -> dict[str, str]:
-    attempts = {
-        "write outside the scratch folder": f"open({outside!r}, 'w')",
-        "open a socket": "import socket; socket.socket()",
-        "signal another process": "import os; os.kill(os.getppid(), 0)",
-        "start a process": "import os; os.fork() or os._exit(0)",
-    }
-    if backend == "landlock":
-        attempts["read outside the scratch folder"] = f"open({outside!r})"
-    return attempts
+@contextlib.contextmanager
+def _targets() -> Iterator[str]:
+    with tempfile.NamedTemporaryFile() as private, tempfile.NamedTemporaryFile() as public:
+        Path(public.name).chmod(0o666)
+        yield f"{_IMPORTS}private, public, caller = {private.name!r}, {public.name!r}, {os.getpid()}\n"

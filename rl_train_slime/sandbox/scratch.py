@@ -1,12 +1,42 @@
-"""Measures and clears the folder that confined code may write in, whatever that code left there."""
+"""Makes, measures and clears the folder that confined code may write in, whatever that code left there."""
 
+import contextlib
+import fcntl
 import os
 import shutil
 import subprocess
+import tempfile
+import time
 from pathlib import Path
 
 _MAX_BYTES = 128 << 20
 _MAX_ENTRIES = 4096
+_PREFIX = "rl-train-sandbox-"
+_SECONDS_TO_CLAIM = 300
+
+
+def make() -> Path:
+    return Path(tempfile.mkdtemp(prefix=_PREFIX))
+
+
+def claim(folder: Path) -> None:
+    """Hold `folder` for as long as this process lives, and remove those beside it whose holders were killed."""
+    with contextlib.suppress(OSError):  # Some network file systems have no locks. Nothing is removed there.
+        fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX)
+        for other in folder.parent.glob(f"{_PREFIX}*"):
+            with contextlib.suppress(OSError, subprocess.CalledProcessError):
+                _remove_if_abandoned(other)
+
+
+def _remove_if_abandoned(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        status = os.fstat(descriptor)
+        if status.st_uid == os.geteuid() and time.time() - status.st_mtime > _SECONDS_TO_CLAIM:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            remove(folder)
+    finally:
+        os.close(descriptor)
 
 
 def is_overfull(folder: Path) -> bool:
@@ -29,11 +59,12 @@ def is_overfull(folder: Path) -> bool:
 
 def empty(folder: Path) -> None:
     """The folder itself stays, because the Landlock rule is tied to it."""
-    for entry in folder.iterdir():
-        if entry.is_dir():
-            remove(entry)
-        else:
-            entry.unlink()
+    with os.scandir(folder) as listing:
+        for entry in listing:
+            if entry.is_dir(follow_symlinks=False):
+                remove(Path(entry))
+            else:
+                Path(entry).unlink()
 
 
 def remove(folder: Path) -> None:

@@ -19,6 +19,7 @@ _FIRST_RECENT_CALL = 424
 _CLONE_THREAD = 0x10000
 _SOCKET_TYPE_MASK = 0xF
 _EVERY_BIT = 0xFFFFFFFF
+_OWN_PID = 0x7E57AB1E  # Stands in the program until a child puts its id there.
 
 _LOAD, _AND, _JUMP_IF_EQUAL, _JUMP_IF_AT_LEAST, _RETURN = 0x20, 0x54, 0x15, 0x35, 0x06
 _NUMBER_OFFSET, _MACHINE_OFFSET, _ARGUMENTS_OFFSET = 0, 4, 16
@@ -42,26 +43,33 @@ _PRETEND = _fail_with(0)
 class Filter:
     """Built once in the fork server, and enforced by each child."""
 
-    def __init__(self, *, may_write: bool, report_descriptor: int) -> None:
+    def __init__(self, *, may_write: bool, also: syscalls.Numbers) -> None:
         machine = os.uname().machine
         if machine not in _MACHINES:
             raise SandboxFault(f"the sandbox runs on {' and '.join(_MACHINES)}, and this machine is {machine}")
         self._column, machine_code = _MACHINES[machine]
-        self._start = [
+        allowed = syscalls.HARMLESS | (syscalls.CHANGING_FOLDERS if may_write else {})
+        code = [
             _instruction(_LOAD, _MACHINE_OFFSET),
             _instruction(_JUMP_IF_EQUAL, machine_code, if_true=1),
             _REFUSE,
             _instruction(_LOAD, _NUMBER_OFFSET),
-            *self._always(syscalls.HARMLESS | (syscalls.CHANGING_FOLDERS if may_write else {}), _ALLOW),
+            *self._always(allowed | also, _ALLOW),
             # They do nothing but report success, so that copying a file in the scratch folder still works.
             *self._always(syscalls.CHANGING_METADATA, _PRETEND),
-            *self._allow_if(_file_conditions(may_write, report_descriptor)),
+            *self._allow_if(_file_conditions(may_write) | _process_conditions()),
+            # The C library falls back to an older call only if a recent one seems absent.
+            _instruction(_JUMP_IF_AT_LEAST, _FIRST_RECENT_CALL, if_false=1),
+            _fail_with(errno.ENOSYS),
+            _REFUSE,
         ]
+        self._filter = kernel.CallFilter(code)
+        self._pid_offsets = [8 * index + 4 for index, each in enumerate(code) if each[4:] == struct.pack("I", _OWN_PID)]
 
     def enforce(self) -> None:
-        # The C library falls back to an older call only if a recent one seems absent.
-        end = [_instruction(_JUMP_IF_AT_LEAST, _FIRST_RECENT_CALL, if_false=1), _fail_with(errno.ENOSYS), _REFUSE]
-        kernel.install_filter([*self._start, *self._allow_if(_process_conditions(os.getpid())), *end])
+        for offset in self._pid_offsets:
+            struct.pack_into("I", self._filter.code, offset, os.getpid())
+        self._filter.install()
 
     def _always(self, calls: syscalls.Numbers, action: bytes) -> Code:
         numbers = [number for pair in calls.values() if (number := pair[self._column]) is not None]
@@ -75,7 +83,7 @@ class Filter:
         return code
 
 
-def _file_conditions(may_write: bool, report_descriptor: int) -> dict[str, Code]:
+def _file_conditions(may_write: bool) -> dict[str, Code]:
     def opening(flags: int) -> Code:
         if may_write:  # Landlock's first level lets a file be emptied if it is not opened for writing.
             return _none_of(flags, [os.O_TRUNC, os.O_TRUNC | os.O_ACCMODE], mask=os.O_TRUNC | os.O_ACCMODE)
@@ -84,10 +92,6 @@ def _file_conditions(may_write: bool, report_descriptor: int) -> dict[str, Code]
     return {
         "open": opening(1),
         "openat": opening(2),
-        # The report pipe stays open, so its end means that the process has ended.
-        "close": _none_of(0, [report_descriptor]),
-        "dup2": _none_of(1, [report_descriptor]),
-        "dup3": _none_of(1, [report_descriptor]),
         # Other commands can signal another process or lock its files.
         "fcntl": _one_of(1, [fcntl.F_GETFD, fcntl.F_SETFD, fcntl.F_GETFL, fcntl.F_SETFL, fcntl.F_DUPFD_CLOEXEC]),
         "ioctl": _one_of(1, [termios.TCGETS, termios.FIONBIO, termios.FIOCLEX, termios.FIONCLEX]),
@@ -96,12 +100,12 @@ def _file_conditions(may_write: bool, report_descriptor: int) -> dict[str, Code]
     }
 
 
-def _process_conditions(pid: int) -> dict[str, Code]:
+def _process_conditions() -> dict[str, Code]:
     """Threads but no processes. SIGKILL is out of the child's reach, so it always comes from outside."""
     return {
         "clone": _one_of(0, [_CLONE_THREAD], mask=_CLONE_THREAD),
-        "kill": _one_of(0, [pid]) + _none_of(1, [signal.SIGKILL]),
-        "tgkill": _one_of(0, [pid]) + _none_of(2, [signal.SIGKILL]),
+        "kill": _one_of(0, [_OWN_PID]) + _none_of(1, [signal.SIGKILL]),
+        "tgkill": _one_of(0, [_OWN_PID]) + _none_of(2, [signal.SIGKILL]),
         "prlimit64": _one_of(0, [0]) + _none_of(1, [resource.RLIMIT_CPU]),
     }
 

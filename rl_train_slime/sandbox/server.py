@@ -1,4 +1,4 @@
-"""The fork server: a warm interpreter that never runs a job itself. Jobs and outcomes are lines of JSON."""
+"""The fork server: a warm interpreter that neither runs nor reads a job."""
 
 import gc
 import json
@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from rl_train_slime.sandbox import landlock, scratch
-from rl_train_slime.sandbox.child import Confinement
-from rl_train_slime.sandbox.contract import Handler, Limits, SandboxFault
-from rl_train_slime.sandbox.supervisor import Caller, CallerGone, run_job
+from rl_train_slime.sandbox.caller import Caller
+from rl_train_slime.sandbox.confinement import Confinement
+from rl_train_slime.sandbox.contract import Guest, Handler, Limits, SandboxFault
+from rl_train_slime.sandbox.supervisor import Supervisor
 
 
 class _Server:
@@ -21,43 +22,34 @@ class _Server:
         self._entry: str = settings["entry"]
         self._limits = Limits(**settings["limits"])
         self._scratch = Path.cwd()
-        connection = socket.socket(fileno=os.dup(0))
-        self._stream = connection.makefile("rwb")
-        self._caller = Caller(connection.fileno(), settings["caller"])
+        self._caller = Caller(socket.socket(fileno=os.dup(0)), settings["caller"])
+        self._supervisor: Supervisor | None = None
 
     def start(self) -> NoReturn:
         try:
+            scratch.claim(self._scratch)
             pkgutil.resolve_name(self._entry)(self._serve)
             raise SandboxFault(f"{self._entry} returned without serving")
         except BaseException as error:
             self._exit(error)
 
-    def _serve(self, handler: Handler) -> NoReturn:
+    def _serve(self, handler: Handler, guest: Guest) -> NoReturn:
         try:
             _forget_other_import_paths()
-            confinement = Confinement(self._limits, self._scratch)
+            self._supervisor = Supervisor(handler, guest, Confinement(self._limits, self._scratch), self._caller)
+            gc.collect()
             gc.freeze()  # Otherwise each child's first collection copies every page.
             while True:
-                outcome = run_job(handler, self._next_job(), confinement, self._caller)
-                self._reply(vars(outcome))
+                self._caller.reply({"stop": self._supervisor.run(*self._caller.next_job())})
         except BaseException as error:  # Never unwind into the entry function, which might swallow it.
             self._exit(error)
 
-    def _next_job(self) -> Any:
-        while not self._caller.wait_for(self._caller.descriptor, seconds=1):
-            pass
-        if not (line := self._stream.readline()):
-            raise CallerGone
-        return json.loads(line)
-
-    def _reply(self, value: dict[str, Any]) -> None:
-        self._stream.write(json.dumps(value).encode() + b"\n")
-        self._stream.flush()
-
     def _exit(self, error: BaseException) -> NoReturn:
         try:
+            if self._supervisor:
+                self._supervisor.close()
             scratch.remove(self._scratch)
-            self._reply({"fault": str(error) if isinstance(error, SandboxFault) else repr(error)})
+            self._caller.reply({"fault": (str(error) if isinstance(error, SandboxFault) else repr(error))[:1000]})
         finally:
             os._exit(0)
 
@@ -70,8 +62,6 @@ def _forget_other_import_paths() -> None:
 
 def main() -> NoReturn:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that the scratch folder is removed.
-    # The caller may ignore or block signals that the limits rely on, and a new process inherits that.
-    for needed in (signal.SIGCHLD, signal.SIGPROF):
-        signal.signal(needed, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # A new process inherits what its caller ignores or blocks.
+    signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGCHLD])  # Blocked, it can be waited for.
     _Server(json.loads(sys.argv.pop())).start()

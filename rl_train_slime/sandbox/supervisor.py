@@ -1,114 +1,140 @@
-"""Forks one child, watches it to its end, and says how it ended."""
+"""Takes a job through its judge, forks the guests that the judge asks for, and stops them all when it must."""
 
-import json
+import contextlib
 import os
 import select
 import signal
-import time
-from pathlib import Path
+import socket
+from functools import partial
 from typing import Any
 
-from rl_train_slime.sandbox import child, scratch
-from rl_train_slime.sandbox.contract import Ending, Handler, Outcome, SandboxFault
+from rl_train_slime.sandbox import judge, scratch
+from rl_train_slime.sandbox.budget import TICK_SECONDS, Budget, Stop
+from rl_train_slime.sandbox.caller import Caller
+from rl_train_slime.sandbox.child import Child
+from rl_train_slime.sandbox.confinement import HIGHEST_GIVEN_DESCRIPTOR, Confinement
+from rl_train_slime.sandbox.contract import Ending, Guest, Handler, SandboxFault, describe_status
 
-_TICK_SECONDS = 0.05
-_MAX_REPORT_BYTES = 1 << 20
-_MAX_THREADS = 64
-
-Stop = tuple[Ending, str]
-
-
-class CallerGone(Exception):
-    """The process that wants the outcomes has closed the sandbox or died."""
+_PLACES = range(HIGHEST_GIVEN_DESCRIPTOR + 1)
 
 
-class Caller:
-    """The process that the fork server works for. It sends a job only after the last outcome."""
+class _Judge(Child):
+    def __init__(self, confinement: Confinement, handler: Handler, key: bytes) -> None:
+        self.control, far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with far_end:
+            life = partial(judge.serve_jobs, handler)
+            super().__init__(confinement.fork(life, {judge.CONTROL_DESCRIPTOR: far_end.fileno()}, judge=True))
+        self.control.setblocking(False)  # A judge that reads nothing must not hold up the server.
+        self.key = key
+        self.retired = False
 
-    def __init__(self, descriptor: int, pid: int) -> None:
-        self.descriptor = descriptor
-        self._pid = pid
+    def tell(self, packet: bytes, descriptors: list[int]) -> None:
+        with contextlib.suppress(ConnectionError, BlockingIOError):  # Its death or silence is found out next.
+            socket.send_fds(self.control, [packet], descriptors)
 
-    def wait_for(self, descriptor: int, seconds: float) -> bool:
-        """Whether `descriptor` became readable in time."""
-        ready, _, _ = select.select([descriptor, self.descriptor], [], [], seconds)
-        hung_up = descriptor != self.descriptor and self.descriptor in ready
-        # A fork of the caller can hold the connection open after the caller's death.
-        if hung_up or os.getppid() != self._pid:
-            raise CallerGone
-        return descriptor in ready
-
-
-def run_job(handler: Handler, job: Any, confinement: child.Confinement, caller: Caller) -> Outcome:
-    seal, report = os.urandom(16).hex(), bytearray()
-    reader, writer = os.pipe()
-    pid = os.fork()
-    if pid == 0:
-        child.live(confinement, writer, seal, handler, job)
-    try:
-        os.close(writer)
-        stop = _watch(pid, reader, report, confinement, caller)
-    finally:
-        os.kill(pid, signal.SIGKILL)  # A child that is already exiting keeps its own status.
-        _, status, usage = os.wait4(pid, 0)
-        os.close(reader)
-        scratch.empty(confinement.scratch)
-
-    records = _sealed_records(report, seal)
-    if "confined" not in records:
-        raise SandboxFault(f"the child could not be confined: {records.get('unconfined', ['it died'])[0]}")
-    code, limit = os.waitstatus_to_exitcode(status), confinement.limits.cpu_seconds
-    if code == -signal.SIGPROF or usage.ru_utime + usage.ru_stime >= limit:
-        stop = Ending.TIMEOUT, f"used more than {limit:g} s of CPU time"
-    ending, detail = stop or _own_ending(records, code)
-    return Outcome(ending, records.get("message", []), detail)
+    def listen(self) -> tuple[bytes, list[int]] | None:
+        """Its next request, which is empty if it has hung up. None if there is none within a tick."""
+        if not select.select([self.control], [], [], TICK_SECONDS)[0]:
+            return None
+        try:
+            return socket.recv_fds(self.control, 32, len(_PLACES))[:2]
+        except ConnectionError:
+            return b"", []
 
 
-def _watch(pid: int, reader: int, report: bytearray, confinement: child.Confinement, caller: Caller) -> Stop | None:
-    """Fill `report` until the child ends, or say why it must be stopped."""
-    started = checked = time.monotonic()
-    while True:
-        if caller.wait_for(reader, _TICK_SECONDS):
-            if not (chunk := os.read(reader, 1 << 16)):
-                return None
-            report += chunk
-            if len(report) > _MAX_REPORT_BYTES:
-                return Ending.ABORTED, "reported too much"
-        if (now := time.monotonic()) - checked >= _TICK_SECONDS:
-            checked = now
-            if stop := _broken_cap(pid, now - started, confinement):
-                return stop
+class Supervisor:
+    """Between jobs there is no guest, and at most the last judge, waiting for another job with its key."""
+
+    def __init__(self, handler: Handler, guest: Guest, confinement: Confinement, caller: Caller) -> None:
+        self._handler, self._guest_life, self._confinement, self._caller = handler, guest, confinement, caller
+        self._judge: _Judge | None = None
+        self._guest: Child | None = None
+
+    def run(self, key: bytes, papers: list[int]) -> tuple[Any, ...] | None:
+        """Do one job. Returns the ending and its reason, unless the judge finished and has reported them itself."""
+        if self._judge and (self._judge.key != key or self._judge.has_ended()):
+            self.close()
+        self._judge = self._judge or _Judge(self._confinement, self._handler, key)
+        self._budget = Budget(self._confinement.limits, self._confinement.scratch)
+        self._judge.restart_clock()
+        self._judge.tell(b"j", papers)
+        _close_all(papers)
+        stop = None
+        try:
+            self._follow(self._judge)
+        except Stop as reason:
+            stop = reason.args
+        if stop or self._judge.retired:
+            self.close()
+        self._confinement.check_complaints()
+        scratch.empty(self._confinement.scratch)
+        return stop
+
+    def close(self) -> None:
+        for child in self._children():
+            child.kill()
+        if self._judge:
+            self._judge.control.close()
+        self._judge = self._guest = None
+
+    def _follow(self, current: _Judge) -> None:
+        while True:
+            self._check_if_due()
+            if heard := current.listen():
+                request, descriptors = heard
+                try:
+                    self._grant(current, request[:1], request[1:], descriptors)
+                finally:
+                    _close_all(descriptors)
+                if request.startswith(judge.DONE):
+                    return
+
+    def _grant(self, current: _Judge, kind: bytes, rest: bytes, descriptors: list[int]) -> None:
+        if kind == judge.START and len(rest) == len(descriptors) and all(place in _PLACES for place in rest):
+            self._end_guest()
+            given = dict(zip(rest, descriptors, strict=True))
+            self._guest = Child(self._confinement.fork(self._guest_life, given, judge=False))
+        elif kind == judge.WAIT and self._guest:
+            status = self._wait_for(self._guest)
+            self._end_guest()
+            current.tell(b"%d" % status, [])
+        elif kind == judge.ALLOW and rest.isdigit():
+            self._budget.allow(int(rest) / 1e6)
+        elif kind == judge.RETIRE:
+            current.retired = True
+        elif kind == judge.DONE:
+            self._end_guest()
+            self._budget.check_cpu(current)
+        elif kind:
+            raise Stop(Ending.ABORTED, "wrote to the sandbox's own connection")
+        else:
+            status = self._wait_for(current)
+            self._budget.check_cpu(current)
+            raise Stop(Ending.ABORTED, describe_status(status))
+
+    def _wait_for(self, child: Child) -> int:
+        while not child.has_ended():
+            self._check_if_due()
+            signal.sigtimedwait([signal.SIGCHLD], TICK_SECONDS)
+        if child.status is None or child.status == -signal.SIGKILL:
+            raise SandboxFault("a child was killed from outside, perhaps because the host is out of memory")
+        return child.status
+
+    def _end_guest(self) -> None:
+        if guest := self._guest:
+            self._guest = None
+            guest.kill()
+            self._budget.charge(guest)
+
+    def _check_if_due(self) -> None:
+        if self._budget.is_due():
+            self._caller.keep_waiting()
+            self._budget.check(self._children())
+
+    def _children(self) -> list[Child]:
+        return [child for child in (self._judge, self._guest) if child and child.status is None]
 
 
-def _broken_cap(pid: int, seconds: float, confinement: child.Confinement) -> Stop | None:
-    """The caps that no resource limit can enforce. The kernel's cap on threads does not bind root."""
-    if seconds > confinement.limits.wall_seconds:
-        return Ending.TIMEOUT, f"was still waiting after {confinement.limits.wall_seconds:g} s"
-    if Path(f"/proc/{pid}/task").stat().st_nlink - 2 > _MAX_THREADS:
-        return Ending.ABORTED, f"ran more than {_MAX_THREADS} threads"
-    if scratch.is_overfull(confinement.scratch):
-        return Ending.ABORTED, "filled its scratch folder"
-    return None
-
-
-def _sealed_records(report: bytearray, seal: str) -> dict[str, list[Any]]:
-    records: dict[str, list[Any]] = {}
-    for line in report.decode(errors="replace").split("\n"):
-        if line.startswith(seal):
-            try:
-                kind, value = json.loads(line.removeprefix(seal))
-                records.setdefault(kind, []).append(value)
-            except (ValueError, TypeError, RecursionError):
-                continue  # The child was stopped in the middle of this line.
-    return records
-
-
-def _own_ending(records: dict[str, list[Any]], code: int) -> Stop:
-    match records.get("ended"):
-        case [[str(ending), str(detail)]] if ending in list(Ending):
-            return Ending(ending), detail
-    if code == -signal.SIGKILL:
-        raise SandboxFault("the child was killed from outside, perhaps because the host is out of memory")
-    if code < 0:
-        return Ending.ABORTED, f"was ended by a signal: {signal.strsignal(-code)}"
-    return Ending.ABORTED, f"exited early, with status {code}"
+def _close_all(descriptors: list[int]) -> None:
+    for descriptor in descriptors:
+        os.close(descriptor)

@@ -11,7 +11,11 @@ HARMLESS: Numbers = {
     "pread64": (17, 67),
     "pwrite64": (18, 68),
     "lseek": (8, 62),
+    "close": (3, 57),
+    "close_range": (436, 436),
     "dup": (32, 23),
+    "dup2": (33, None),
+    "dup3": (292, 24),
     "pipe": (22, None),
     "pipe2": (293, 59),
     "fsync": (74, 82),
@@ -97,7 +101,13 @@ HARMLESS: Numbers = {
     "exit_group": (231, 94),
 }
 
-# Safe only where Landlock decides which folders they may change.
+# For a judge's connection to the fork server.
+PASSING_DESCRIPTORS: Numbers = {
+    "sendmsg": (46, 211),
+    "recvmsg": (47, 212),
+}
+
+# Safe only where Landlock or a user id decides which folders they may change.
 CHANGING_FOLDERS: Numbers = {
     "mkdir": (83, None),
     "mkdirat": (258, 34),
@@ -121,9 +131,6 @@ CHANGING_METADATA: Numbers = {
 CONDITIONAL: Numbers = {
     "open": (2, None),
     "openat": (257, 56),
-    "close": (3, 57),
-    "dup2": (33, None),
-    "dup3": (292, 24),
     "fcntl": (72, 25),
     "ioctl": (16, 29),
     "clone": (56, 220),

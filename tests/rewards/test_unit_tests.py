@@ -1,7 +1,9 @@
+import os
+
 import pytest
 
 from rl_train_slime.errors import UserError
-from rl_train_slime.rewards import RUNS_TESTS, Answer, Grader, Status, check_ready
+from rl_train_slime.rewards import Answer, Grader, Status, check_ready
 from rl_train_slime.sandbox import BACKENDS, Limits
 
 ADD = "def add(a, b):\n    return a + b\n"
@@ -51,7 +53,7 @@ def test_the_detail_names_the_first_failure(grade):
     assert grade("x = 1\nassert add(1, 2) == 3", WRONG, reward="oci").detail == "line 2: AssertionError"
 
 
-@pytest.mark.parametrize("reward", sorted(RUNS_TESTS))
+@pytest.mark.parametrize("reward", ["kodcode", "oci"])
 @pytest.mark.parametrize(
     "label", ["label-3", "", "def test_(:", "\0", "[]", "[1]", "{}", None, "def check(f):\n    assert f(1, 2) == 3"]
 )
@@ -61,7 +63,7 @@ def test_a_label_that_checks_nothing_fails_with_a_reason(grade, reward, label):
     assert verdict.detail
 
 
-@pytest.mark.parametrize("reward", sorted(RUNS_TESTS))
+@pytest.mark.parametrize("reward", ["kodcode", "oci"])
 @pytest.mark.parametrize(
     "escape",
     [
@@ -273,8 +275,10 @@ def test_functions_in_separate_blocks_all_reach_the_tests(grade):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("reward", sorted(RUNS_TESTS))
+@pytest.mark.parametrize("reward", ["kodcode", "oci"])
 def test_ready_here(reward, backend):
+    if backend == "uid" and os.geteuid() != 0:
+        pytest.skip("the uid backend needs root")
     check_ready(reward, Limits(backend=backend))
 
 

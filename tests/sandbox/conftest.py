@@ -1,22 +1,52 @@
 import contextlib
+import os
 import textwrap
 
 import pytest
 
-from rl_train_slime.sandbox import Limits, Sandbox
-from rl_train_slime.sandbox.probe import RUN_SOURCE
+from rl_train_slime.sandbox import BACKENDS, Limits, Sandbox
+from rl_train_slime.sandbox.plain_source import IN_A_GUEST, IN_A_JUDGE
 
 
 @pytest.fixture(scope="module")
-def run():
-    """Runs source in the real sandbox. Jobs with the same limits share a server."""
+def sandboxes():
+    """Jobs with the same entry and limits share a server."""
     with contextlib.ExitStack() as stack:
-        sandboxes = {}
+        made = {}
 
-        def run_source(source, **settings):
-            limits = Limits(**settings)
-            if limits not in sandboxes:
-                sandboxes[limits] = stack.enter_context(contextlib.closing(Sandbox(RUN_SOURCE, limits)))
-            return sandboxes[limits].run(textwrap.dedent(source))
+        def sandbox_for(entry, limits):
+            if (entry, limits) not in made:
+                made[entry, limits] = stack.enter_context(contextlib.closing(Sandbox(entry, limits)))
+            return made[entry, limits]
 
-        yield run_source
+        yield sandbox_for
+
+
+def runner(sandboxes, entry):
+    def run_source(source, shared="", **settings):
+        return sandboxes(entry, Limits(**settings)).run(textwrap.dedent(source), shared)
+
+    return run_source
+
+
+@pytest.fixture(params=[IN_A_GUEST, IN_A_JUDGE], ids=["guest", "judge"])
+def run(sandboxes, request):
+    """Runs source in the real sandbox, in each kind of child."""
+    return runner(sandboxes, request.param)
+
+
+@pytest.fixture
+def in_judge(sandboxes):
+    return runner(sandboxes, IN_A_JUDGE)
+
+
+@pytest.fixture
+def in_guest(sandboxes):
+    return runner(sandboxes, IN_A_GUEST)
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    if request.param == "uid" and os.geteuid() != 0:
+        pytest.skip("the uid backend needs root")
+    return request.param

@@ -6,13 +6,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 import rl_train_slime
-from rl_train_slime.sandbox import BACKENDS, Ending
+from rl_train_slime.sandbox import Ending
 
 IMPORTS = "import fcntl, os, resource, signal, socket, subprocess, sys\n"
-each_backend = pytest.mark.parametrize("backend", BACKENDS)
 
 
 def refused(outcome):
@@ -26,7 +26,6 @@ def outside(tmp_path):
     return file
 
 
-@each_backend
 @pytest.mark.parametrize(
     "attempt",
     [
@@ -48,7 +47,6 @@ def test_files_outside_cannot_be_changed(run, outside, backend, attempt):
     assert [file.read_text() for file in outside.parent.iterdir()] == ["kept"]
 
 
-@each_backend
 def test_modes_and_times_outside_stay(run, outside, backend):
     before = outside.stat()
     run(f"import os; os.chmod({str(outside)!r}, 0); os.utime({str(outside)!r}, (1, 1))", backend=backend)
@@ -66,7 +64,6 @@ def test_the_checkout_is_not_on_the_import_path(run):
     assert str(Path(__file__).parents[2]) not in path
 
 
-@each_backend
 def test_ordinary_python_works(run, backend):
     source = """
         import asyncio, concurrent.futures, decimal, hashlib, pydantic_core, random, zlib
@@ -80,7 +77,10 @@ def test_ordinary_python_works(run, backend):
     assert (outcome.ending, outcome.messages) == (Ending.FINISHED, [42, [1, 2]]), outcome.detail
 
 
-def test_the_scratch_folder_works_and_starts_empty(run):
+def test_the_scratch_folder_works_and_starts_empty(run, backend):
+    if backend == "seccomp":
+        assert refused(run("open('a.txt', 'w')", backend=backend))
+        return
     source = """
         import os, pathlib, shutil, tempfile
         send(os.listdir())
@@ -89,7 +89,7 @@ def test_the_scratch_folder_works_and_starts_empty(run):
         shutil.copy("a.txt", folder)
         send(pathlib.Path(folder, "a.txt").read_text())
     """
-    assert [run(source).messages for _ in range(2)] == [[[], "text"]] * 2
+    assert [run(source, backend=backend).messages for _ in range(2)] == [[[], "text"]] * 2
 
 
 def test_folders_that_resist_removal_are_cleared(run):
@@ -97,7 +97,6 @@ def test_folders_that_resist_removal_are_cleared(run):
     assert run("import os; send(os.listdir())").messages == [[]]
 
 
-@each_backend
 def test_there_is_no_network(run, backend):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         assert refused(run(f"{IMPORTS}socket.socket().connect({listener.getsockname()})", backend=backend))
@@ -105,7 +104,6 @@ def test_there_is_no_network(run, backend):
     assert refused(run(f"{IMPORTS}socket.socketpair(type=socket.SOCK_DGRAM)", backend=backend))
 
 
-@each_backend
 @pytest.mark.parametrize(
     "attempt",
     [
@@ -132,7 +130,7 @@ def test_the_environment_is_clean(run, monkeypatch, tmp_path):
     assert environment["CUDA_VISIBLE_DEVICES"] == ""
 
 
-def test_the_servers_descriptors_are_closed(run):
+def test_the_servers_descriptors_are_closed(in_guest, in_judge):
     source = """
         import os, stat
         for descriptor in range(64):
@@ -141,7 +139,39 @@ def test_the_servers_descriptors_are_closed(run):
             except OSError:
                 pass
     """
-    assert run(source).messages == ["c", "c", "c", "p"]
+    assert in_guest(source).messages == ["c", "c", "c", "p"]
+    assert in_judge(source).messages == ["c", "c", "c", "s", "-", "-"]
+
+
+def test_a_guest_inherits_nothing_of_earlier_jobs(in_guest):
+    """A guest is born with a copy of the server's memory, so that is what is searched."""
+    server = psutil.Process(in_guest("import os; send(os.getppid())").messages[0])
+    in_guest("send('needle-' + 'in-a-report')  # needle-in-a-job", shared="needle-in-a-label")
+    maps = [line.split() for line in Path(f"/proc/{server.pid}/maps").read_text().splitlines()]
+    with Path(f"/proc/{server.pid}/mem").open("rb", buffering=0) as memory:
+        spans = [[int(end, 16) for end in fields[0].split("-")] for fields in maps if fields[1].startswith("rw")]
+        contents = [os.pread(memory.fileno(), end - start, start) for start, end in spans]
+    assert any(b"rl_train_slime" in part for part in contents)
+    assert not any(b"needle-in-a" in part for part in contents)
+
+
+@pytest.mark.parametrize("path", ["mem", "environ", "fd/4", "fd/5"])
+def test_a_guest_cannot_look_into_its_judge(in_judge, backend, path):
+    source = f"""
+        import os
+        (theirs, ours), (heard, said) = os.pipe(), os.pipe()
+        os.write(ours, b"open('/proc/%d/{path}', 'rb')" % os.getpid())
+        os.close(ours)
+        host.start_guest({{3: theirs, 4: said}})
+        send(os.read(heard, 100).decode())
+    """
+    assert in_judge(source, backend=backend).messages[0].startswith('["PermissionError"')
+
+
+def test_a_judge_does_not_import_what_a_guest_wrote(in_judge, in_guest):
+    source = "open('planted.py', 'w').write('x = 1')\nimport planted"
+    assert in_guest(source).ending == Ending.FINISHED
+    assert in_judge(source).detail.startswith("ModuleNotFoundError")
 
 
 def test_it_runs_from_a_folder_of_symlinks(tmp_path):

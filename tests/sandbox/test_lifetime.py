@@ -1,4 +1,5 @@
 import contextlib
+import os
 import subprocess
 import sys
 import time
@@ -9,9 +10,10 @@ import psutil
 import pytest
 
 from rl_train_slime.sandbox import Limits, Sandbox, SandboxFault
-from rl_train_slime.sandbox.probe import RUN_SOURCE
+from rl_train_slime.sandbox import scratch as scratch_folders
+from rl_train_slime.sandbox.plain_source import IN_A_GUEST, IN_A_JUDGE
 
-SLEEP = "import time; open('asleep', 'w'); time.sleep(1000)"
+SLEEP = "import os, pathlib, time; pathlib.Path('asleep').write_text(str(os.getpid())); time.sleep(1000)"
 
 
 def eventually(condition):
@@ -30,15 +32,17 @@ def is_gone(process):
 
 
 def once_asleep(server):
-    """The server's child and scratch folder."""
+    """The server's judge, guest and scratch folder."""
     scratch = Path(server.cwd())
     eventually((scratch / "asleep").exists)
-    return server.children()[0], scratch
+    guest = psutil.Process(int(eventually((scratch / "asleep").read_text)))
+    [judge] = set(server.children()) - {guest}
+    return judge, guest, scratch
 
 
 @pytest.fixture
 def sandbox():
-    with contextlib.closing(Sandbox(RUN_SOURCE, Limits())) as sandbox:
+    with contextlib.closing(Sandbox(IN_A_GUEST, Limits())) as sandbox:
         yield sandbox
 
 
@@ -47,15 +51,15 @@ def server(sandbox):
     return psutil.Process(sandbox.run("import os; send(os.getppid())").messages[0])
 
 
-@pytest.mark.parametrize("victim", ["server", "child"])
+@pytest.mark.parametrize("victim", ["server", "judge", "guest"])
 def test_a_kill_from_outside_is_a_fault_and_the_next_job_runs(sandbox, server, victim):
     with ThreadPoolExecutor(1) as pool:
         job = pool.submit(sandbox.run, SLEEP)
-        child, scratch = once_asleep(server)
-        {"server": server, "child": child}[victim].kill()
+        judge, guest, scratch = once_asleep(server)
+        {"server": server, "judge": judge, "guest": guest}[victim].kill()
         with pytest.raises(SandboxFault):
             job.result()
-    eventually(lambda: is_gone(child))
+    eventually(lambda: is_gone(judge) and is_gone(guest))
     assert not scratch.exists()
     assert sandbox.run("send(1)").messages == [1]
 
@@ -69,11 +73,11 @@ def test_a_server_that_died_while_idle_is_replaced(sandbox, server):
 def test_closing_ends_a_job_that_is_under_way(sandbox, server):
     with ThreadPoolExecutor(1) as pool:
         job = pool.submit(sandbox.run, SLEEP)
-        child, scratch = once_asleep(server)
+        judge, guest, scratch = once_asleep(server)
         sandbox.close()
         with pytest.raises(SandboxFault):
             job.result()
-    assert is_gone(child) and is_gone(server) and not scratch.exists()
+    assert is_gone(judge) and is_gone(guest) and is_gone(server) and not scratch.exists()
     with pytest.raises(SandboxFault, match="closed"):
         sandbox.run("")
 
@@ -81,17 +85,17 @@ def test_closing_ends_a_job_that_is_under_way(sandbox, server):
 def test_nothing_outlives_a_killed_caller():
     program = (
         "from rl_train_slime.sandbox import Limits, Sandbox\n"
-        f"sandbox = Sandbox({RUN_SOURCE!r}, Limits())\n"
+        f"sandbox = Sandbox({IN_A_GUEST!r}, Limits())\n"
         "print(*sandbox.run('import os; send(os.getppid())').messages, flush=True)\n"
         f"sandbox.run({SLEEP!r})"
     )
     with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as caller:
         try:
             server = psutil.Process(int(caller.stdout.readline()))
-            child, scratch = once_asleep(server)
+            judge, guest, scratch = once_asleep(server)
         finally:
             caller.kill()
-    eventually(lambda: is_gone(server) and is_gone(child))
+    eventually(lambda: is_gone(server) and is_gone(judge) and is_gone(guest))
     assert not scratch.exists()
 
 
@@ -100,7 +104,42 @@ def test_jobs_leak_no_descriptors(sandbox, server):
     for source in ["send(1)", "import os; os._exit(1)", "open('file', 'w')"] * 10:
         sandbox.run(source)
     assert (server.num_fds(), psutil.Process().num_fds()) == before
-    assert not server.children()
+    assert len(server.children()) == 1  # The last judge.
+
+
+def test_a_guest_ends_with_its_job(sandbox):
+    source = "import os, threading, time; threading.Thread(target=time.sleep, args=[1000]).start(); send(os.getpid())"
+    assert not psutil.pid_exists(sandbox.run(source).messages[0])
+
+
+@pytest.mark.parametrize(
+    ("first", "shared", "same_judge"),
+    [
+        ("", ("a", "a"), True),
+        ("", ("a", "b"), False),
+        ("", ("", ""), False),
+        ("host.retire()", ("a", "a"), False),
+        ("1 / 0", ("a", "a"), False),
+        ("os.kept = b'x' * (100 << 20)", ("a", "a"), False),
+    ],
+)
+def test_a_judge_goes_on_only_with_the_same_shared_text_and_after_a_clean_job(first, shared, same_judge):
+    with contextlib.closing(Sandbox(IN_A_JUDGE, Limits())) as sandbox:
+        before = sandbox.run(f"import os; send([os.getpid(), host.shared()]); {first}", shared[0]).messages[0]
+        after = sandbox.run("import os; send([os.getpid(), host.shared()])", shared[1]).messages[0]
+    assert (before[0] == after[0], before[1], after[1]) == (same_judge, *shared)
+
+
+def test_a_new_server_removes_the_folders_of_killed_ones_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    with contextlib.closing(Sandbox(IN_A_GUEST, Limits())) as first:
+        [in_use] = map(Path, first.run("import os; send(os.getcwd())").messages)
+        abandoned, just_made = scratch_folders.make(), scratch_folders.make()
+        for folder in (in_use, abandoned):
+            os.utime(folder, (0, 0))
+        with contextlib.closing(Sandbox(IN_A_GUEST, Limits())) as second:
+            second.run("")
+        assert set(tmp_path.iterdir()) == {in_use, just_made}
 
 
 def test_an_entry_that_cannot_start_says_why():

@@ -3,9 +3,8 @@ import pytest
 from rl_train_slime.sandbox import Ending
 
 
-@pytest.mark.parametrize("preamble", ["", "import signal; signal.signal(signal.SIGPROF, signal.SIG_IGN)"])
-def test_an_endless_loop_times_out_and_keeps_its_messages(run, preamble):
-    outcome = run(f"{preamble}\nsend('begun')\nwhile True: print('x' * 1000)", cpu_seconds=0.2)
+def test_an_endless_loop_times_out_and_keeps_its_messages(run):
+    outcome = run("send('begun')\nwhile True: print('x' * 1000)", cpu_seconds=0.2)
     assert (outcome.ending, outcome.messages) == (Ending.TIMEOUT, ["begun"])
 
 
@@ -13,8 +12,8 @@ def test_waiting_is_not_cpu_time(run):
     assert run("import time; time.sleep(0.5)", cpu_seconds=0.2).ending == Ending.FINISHED
 
 
-def test_endless_sleep_meets_the_backstop(run):
-    outcome = run("import time; time.sleep(1000)", cpu_seconds=0.05)
+def test_endless_sleep_meets_the_backstop(in_guest):
+    outcome = in_guest("import time; time.sleep(1000)", cpu_seconds=0.05)
     assert outcome.ending == Ending.TIMEOUT
     assert "waiting" in outcome.detail
 
@@ -31,14 +30,13 @@ def test_memory_is_capped(run):
         ("for n in range(20): open(str(n), 'wb').truncate(15 << 20)\ntime.sleep(60)", "scratch folder"),
         ("[os.pipe() for _ in range(100)]", "Too many open files"),
         ("for _ in range(80): threading.Thread(target=time.sleep, args=[60]).start()\ntime.sleep(60)", "threads"),
-        ("while True: send('x' * 10_000)", "too much"),
+        ("for _ in range(200): send('x' * 10_000)", "too much"),
         ("resource.setrlimit(resource.RLIMIT_AS, (-1, -1))", "not allowed"),
         ("sys.exit(0)", "SystemExit"),
         ("os._exit(0)", "exited early"),
         ("os.abort()", "signal"),
         # These would look like a failure of the sandbox, which keeps an answer from being scored.
         ("os.kill(os.getpid(), 9)", "PermissionError"),
-        ("os.close(3)", "PermissionError"),
         ("resource.setrlimit(resource.RLIMIT_CPU, (1, 1))", "not allowed"),
     ],
 )
@@ -49,9 +47,19 @@ def test_misbehaviour_ends_that_job_alone(run, source, detail):
     assert run("send(1)").messages == [1]
 
 
-def test_a_blind_write_forges_no_report(run):
-    outcome = run("""import os; os.write(3, b'\\n["message", 1]\\n["ended", ["finished", ""]]\\n'); os._exit(0)""")
+@pytest.mark.parametrize("descriptor", [3, 5])
+@pytest.mark.parametrize("forgery", [b'\n["message", 1]\n["ended", ["finished", ""]]\n', b"d", b"w", b"s\x09", b"a-1"])
+def test_a_blind_write_forges_no_report_and_is_no_fault(in_judge, descriptor, forgery):
+    outcome = in_judge(f"import os; os.write({descriptor}, {forgery!r}); os._exit(0)")
     assert (outcome.ending, outcome.messages) == (Ending.ABORTED, [])
+    assert in_judge("send(1)").messages == [1]
+
+
+def test_a_judge_can_ask_for_more_time_for_one_job(in_judge):
+    work = "import time\nstart = time.process_time()\nwhile time.process_time() - start < 0.4: pass"
+    assert in_judge(f"host.allow(1)\n{work}", "same", cpu_seconds=0.2).ending == Ending.FINISHED
+    assert in_judge("send(1)", "same", cpu_seconds=0.2).ending == Ending.FINISHED
+    assert in_judge(work, "same", cpu_seconds=0.2).ending == Ending.TIMEOUT
 
 
 def test_jobs_share_no_state(run):

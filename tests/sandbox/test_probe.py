@@ -4,7 +4,9 @@ import sys
 import pytest
 
 from rl_train_slime.errors import UserError
-from rl_train_slime.sandbox import BACKENDS, Limits, check_backend
+from rl_train_slime.sandbox import Limits, SandboxFault, check_backend
+from rl_train_slime.sandbox.own_user import OwnUser
+from rl_train_slime.sandbox.probe import try_protections
 
 # Makes one Landlock call return a chosen error number, for this process and those that it starts.
 ON_A_HOST_THAT_FILTERS = """
@@ -12,9 +14,9 @@ import struct, sys
 from rl_train_slime.errors import UserError
 from rl_train_slime.sandbox import Limits, check_backend, kernel
 number, code, backend = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
-kernel.drop_privileges()
+kernel.call('prctl', 38, 1, 0, 0, 0)
 program = [(0x20, 0, 0, 0), (0x15, 0, 1, number), (0x06, 0, 0, 0x50000 | code), (0x06, 0, 0, 0x7FFF0000)]
-kernel.install_filter([struct.pack("HBBI", *instruction) for instruction in program])
+kernel.CallFilter([struct.pack("HBBI", *instruction) for instruction in program]).install()
 try:
     check_backend(Limits(backend=backend))
     print("works")
@@ -29,9 +31,17 @@ def check_where_filtered(number, code, backend="landlock"):
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_each_backend_passes_its_probe(backend):
-    check_backend(Limits(backend=backend))
+def test_only_landlock_holds_everything(backend):
+    held = try_protections(backend)
+    assert held["has no network"]
+    assert all(held.values()) == (backend == "landlock")
+    assert held["cannot read your private files"] == (backend != "seccomp")
+
+
+def test_the_uid_backend_says_that_it_needs_root(monkeypatch, tmp_path):
+    monkeypatch.setattr("os.geteuid", lambda: 1000)
+    with pytest.raises(SandboxFault, match="only root"):
+        OwnUser(tmp_path)
 
 
 def test_a_misspelt_backend_names_the_nearest():
@@ -39,11 +49,11 @@ def test_a_misspelt_backend_names_the_nearest():
         check_backend(Limits(backend="landlok"))
 
 
-def test_without_landlock_it_refuses_and_the_weaker_backend_works():
+def test_without_landlock_it_refuses_and_the_weaker_backends_work(backend):
     message = check_where_filtered(CREATE_RULESET, ENOSYS)
     assert "does not offer Landlock" in message
-    assert "weaker seccomp" in message
-    assert check_where_filtered(CREATE_RULESET, ENOSYS, "seccomp") == "works\n"
+    assert "weaker uid" in message
+    assert check_where_filtered(CREATE_RULESET, ENOSYS, "seccomp" if backend == "landlock" else backend) == "works\n"
 
 
 def test_a_child_that_cannot_be_confined_runs_nothing():
@@ -51,4 +61,4 @@ def test_a_child_that_cannot_be_confined_runs_nothing():
 
 
 def test_confinement_that_only_claims_success_is_found_out():
-    assert "read outside the scratch folder" in check_where_filtered(RESTRICT_SELF, 0)
+    assert "cannot read your private files" in check_where_filtered(RESTRICT_SELF, 0)

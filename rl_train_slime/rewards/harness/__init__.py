@@ -1,1 +1,4 @@
-"""The code that runs inside the sandbox. It executes the answer, so the grader's own process never imports it."""
+"""The code that runs inside the sandbox, which the grader's own process never imports.
+
+The tests run in the sandbox's judge, and the answer in a guest. `entries` names what each fork server serves.
+"""

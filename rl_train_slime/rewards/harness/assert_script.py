@@ -3,17 +3,13 @@
 import ast
 import json
 import textwrap
-from functools import partial
-from types import ModuleType
+from types import CodeType, ModuleType
+from typing import Any
 
-from rl_train_slime.rewards.harness.trial import Tally, compile_tests, describe, run_trial
-from rl_train_slime.sandbox import Serve
+from rl_train_slime.rewards.harness.python_tests import Compile
+from rl_train_slime.rewards.harness.tally import Tally, describe
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-
-
-def start(serve: Serve) -> None:
-    serve(partial(run_trial, AssertScript))
 
 
 class AssertScript:
@@ -22,20 +18,23 @@ class AssertScript:
     module_name = "__main__"
 
     def __init__(self, label: str) -> None:
-        self.source = _with_calls_to_uncalled_tests(_script(label))
+        self.source = _script(label)
         self.tree = ast.parse(self.source)
+        if calls := _calls_to_uncalled_tests(self.tree):
+            self.source = "\n".join([self.source, *calls])
+            self.tree = ast.parse(self.source)
         checkers = _checkers(self.tree)
-        is_test = [not isinstance(node, _DEFINITIONS) and _checks(node, checkers) for node in self.tree.body]
-        self.total = sum(is_test)
+        self._is_test = [not isinstance(node, _DEFINITIONS) and _checks(node, checkers) for node in self.tree.body]
+        self.total = sum(self._is_test)
         if not self.total:
             raise ValueError("it runs no assert")
-        # Compiling rewrites the statements, so it gets a tree of its own.
-        self._steps = [
-            (node.lineno, counts, compile_tests([node]))
-            for node, counts in zip(ast.parse(self.source).body, is_test, strict=True)
-        ]
+        self._steps: list[tuple[int, bool, CodeType]] = []
 
-    def run(self, tests: ModuleType, solution: ModuleType) -> Tally:
+    def compile(self, compile_statements: Compile, answers_names: frozenset[str]) -> None:
+        for node, is_test in zip(self.tree.body, self._is_test, strict=True):
+            self._steps.append((node.lineno, is_test, compile_statements([node])))
+
+    def run(self, tests: ModuleType, answers_values: list[Any]) -> Tally:
         failures = []
         for line, is_test, code in self._steps:
             try:
@@ -59,12 +58,11 @@ def _script(label: str) -> str:
     return "\n".join(textwrap.dedent(entry).strip() for entry in entries)
 
 
-def _with_calls_to_uncalled_tests(script: str) -> str:
+def _calls_to_uncalled_tests(tree: ast.Module) -> list[str]:
     """Defining `test_x` proves nothing, so call it unless the script does."""
-    tree = ast.parse(script)
-    mentioned = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
     tests = [node.name for node in tree.body if isinstance(node, ast.FunctionDef) and node.name.startswith("test")]
-    return "\n".join([script, *(f"{name}()" for name in tests if name not in mentioned)])
+    mentioned = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} if tests else set()
+    return [f"{name}()" for name in tests if name not in mentioned]
 
 
 def _checkers(tree: ast.Module) -> set[str]:

@@ -4,10 +4,12 @@ import ast
 import builtins
 import re
 import symtable
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 SOLUTION = "solution"
 _BUILTINS = frozenset(vars(builtins))
+_ASKING = re.compile(r"\b(?:def|class|named|called|an? (?:Python )?function)\s+[`'\"*]*(\w+)[`'\"*(:]")
 
 
 @dataclass(frozen=True)
@@ -43,27 +45,41 @@ class Expected:
     """Names that the tests use without importing them. The answer's values are put in their namespace."""
     wanted: frozenset[str]
     """Every name that the tests look for in the answer."""
+    asked_for: frozenset[str]
+    """Those that the problem tells the solver to define, although a builtin or a library has the name too."""
 
 
-def expected_by(source: str, tree: ast.Module, prompt: str) -> Expected:
-    used = globals_of(source)
-    read = {name for name in used.read if not name.startswith("__")}
-    named = _taken_from_solution(tree)
-    free = read - used.bound - _BUILTINS
-    # A builtin keeps its meaning, unless the problem asks for that name or the tests call nothing else.
-    asked = {name for name in read & _BUILTINS if _asks_for(prompt, name) or not (free or named)}
-    # A name that the tests bind is lent too: they may read it first, as in `solve = Solution().solve`.
-    return Expected(lent=frozenset((read - _BUILTINS) | asked), wanted=frozenset(free | named | asked))
+class Uses:
+    """The global names that a label's tests use."""
+
+    def __init__(self, source: str, nodes: Sequence[ast.AST]) -> None:
+        used = globals_of(source)
+        aliases = {
+            alias.asname or alias.name
+            for node in nodes
+            if isinstance(node, ast.Import)
+            for alias in node.names
+            if alias.name == SOLUTION
+        }
+        self.holds_module = bool(aliases)
+        self._read = {name for name in used.read if not name.startswith("__")}
+        self._named = _taken_from_solution(nodes, aliases)
+        self._free = self._read - used.bound - _BUILTINS
+
+    def expected(self, prompt: str) -> Expected:
+        asked = (self._read | self._named) & set(_ASKING.findall(prompt))
+        # A builtin keeps its meaning, unless the problem asks for that name or the tests call nothing else.
+        builtin = self._read & _BUILTINS & (asked if self._free or self._named else _BUILTINS)
+        wanted = self._free | self._named | builtin
+        return Expected(
+            # A name that the tests bind is lent too: they may read it first, as in `solve = Solution().solve`.
+            lent=frozenset((self._read - _BUILTINS) | builtin),
+            wanted=frozenset(wanted),
+            asked_for=frozenset(wanted if len(wanted) == 1 else asked),
+        )
 
 
-def _asks_for(prompt: str, name: str) -> bool:
-    return bool(re.search(rf"\b(?:def|class|named|called|an? (?:Python )?function)\s+[`'\"*]*{name}[`'\"*(:]", prompt))
-
-
-def _taken_from_solution(tree: ast.Module) -> set[str]:
-    nodes = list(ast.walk(tree))
-    imports = [alias for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    aliases = {alias.asname or alias.name for alias in imports if alias.name == SOLUTION}
+def _taken_from_solution(nodes: Sequence[ast.AST], aliases: set[str]) -> set[str]:
     names: set[str] = set()
     for node in nodes:
         if isinstance(node, ast.ImportFrom) and node.module == SOLUTION:

@@ -7,11 +7,14 @@ import ast
 import re
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
+from types import CodeType
 
-from rl_train_slime.rewards.harness.names import Globals, globals_of
+from rl_train_slime.rewards.harness.names import SOLUTION, Globals, globals_of
 
 UNPARSABLE = (SyntaxError, ValueError, RecursionError)
 _DEFINITION = re.compile(r"^(?:async +def|def|class) +(\w+)", re.MULTILINE)
+_READING = re.compile(r"\binput\s*\(|\bstdin\b|\b(?:open|read)\(\s*0")
+_PRINTING = re.compile(r"\bprint\s*\(|\bstdout\b")
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,12 @@ class Program:
     support: str
     """The imports and helpers that `main` needs from earlier blocks."""
     main: str
+
+    def files(self) -> dict[str, str]:
+        return ({"support.py": self.support} if self.support else {}) | {f"{SOLUTION}.py": self.main}
+
+    def compile(self) -> list[CodeType]:
+        return [compile(source, file, "exec", dont_inherit=True) for file, source in self.files().items()]
 
 
 @dataclass(frozen=True)
@@ -34,7 +43,7 @@ def choose_program(blocks: Sequence[str], wanted: Set[str]) -> Program:
     """The last block that defines one of the `wanted` names, with what it needs from earlier blocks."""
     if len(blocks) == 1:
         return Program("", blocks[0])
-    blocks = [block for index, block in enumerate(blocks) if not _is_quotation(block, blocks[:index])]
+    blocks = _without_quotations(blocks)
     names = [_globals_if_parsable(block) for block in blocks]
     # A later demo may assign to a wanted name, so a real definition goes first.
     defining = [index for index, block in enumerate(blocks) if wanted & set(_DEFINITION.findall(block))]
@@ -43,6 +52,44 @@ def choose_program(blocks: Sequence[str], wanted: Set[str]) -> Program:
     chosen = (defining or assigning or with_functions or [len(blocks) - 1])[-1]
     missing = (names[chosen].read | wanted) - names[chosen].bound
     return Program(_support(blocks[:chosen], set(missing)), blocks[chosen])
+
+
+def choose_script(blocks: Sequence[str]) -> Program:
+    """The last block that reads input and prints, with what it needs from earlier blocks."""
+    if len(blocks) == 1:
+        return Program("", blocks[0])
+    # An explanation may quote a line of the program, and a line can be a program by itself.
+    blocks = _without_quotations([each for index, each in enumerate(blocks) if not _is_line_of(each, blocks[:index])])
+    reading = [index for index, block in enumerate(blocks) if _READING.search(block)]
+    printing = [index for index, block in enumerate(blocks) if _PRINTING.search(block)]
+    chosen = ([index for index in reading if index in printing] or printing or reading or [len(blocks) - 1])[-1]
+    # A block that only defines the program may be followed by one that starts it.
+    if chosen + 1 < len(blocks) and _only_defines(blocks[chosen]) and _starts(blocks[chosen + 1], blocks[chosen]):
+        chosen += 1
+    names = _globals_if_parsable(blocks[chosen])
+    return Program(_support(blocks[:chosen], set(names.read - names.bound)), blocks[chosen])
+
+
+def _only_defines(block: str) -> bool:
+    try:
+        statements = ast.parse(block).body
+    except UNPARSABLE:
+        return False
+    return not any(
+        isinstance(node, ast.Expr | ast.If | ast.For | ast.While | ast.With | ast.Try) for node in statements
+    )
+
+
+def _starts(block: str, program: str) -> bool:
+    return bool(_globals_if_parsable(block).read & set(_DEFINITION.findall(program)))
+
+
+def _is_line_of(block: str, earlier: Sequence[str]) -> bool:
+    return "\n" not in block and any(block.strip() in other and "\n" in other for other in earlier)
+
+
+def _without_quotations(blocks: Sequence[str]) -> list[str]:
+    return [block for index, block in enumerate(blocks) if not _is_quotation(block, blocks[:index])]
 
 
 def _is_quotation(block: str, earlier: Sequence[str]) -> bool:

@@ -1,38 +1,35 @@
 """Runs a label that is a pytest file, with real pytest and without the file ever being on disk.
 
-The fork server serves from inside a pytest session that has started and collected nothing, so each child
+The fork server serves from inside a pytest session that has started and collected nothing, so each judge
 inherits a configured pytest and pays only for its own tests.
 """
 
 import ast
+import itertools
 import os
-from collections.abc import Generator
-from functools import partial
+from collections.abc import Callable, Generator
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import pytest
 
-from rl_train_slime.rewards.harness.trial import TESTS_FILE, Tally, compile_tests, describe, run_trial
-from rl_train_slime.sandbox import Serve
+from rl_train_slime.rewards.harness.python_tests import TESTS_FILE, Compile
+from rl_train_slime.rewards.harness.tally import Tally, describe
 
 # They write files, print, or install handlers, and no test can depend on them.
 _UNUSED_PLUGINS = (
     *("cacheprovider", "stepwise", "faulthandler", "junitxml", "pastebin", "doctest"),
     *("setuponly", "setupplan", "unraisableexception", "threadexception", "terminal"),
 )
-_WARM_UP = {
-    "prompt": "",
-    "blocks": ["def one(): return 1"],
-    "label": "def test_right(): assert one() == 1\ndef test_wrong(): assert one() == 2",
-}
+_WARM_UP = "def test_right(): assert True\ndef test_wrong(): assert False"
 
 
-def start(serve: Serve) -> None:
+def in_a_session(serve: Callable[["Runner"], None]) -> None:
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     options = ["-c", os.devnull, f"--rootdir={Path.cwd()}", f"--basetemp={Path.cwd() / 'tmp'}", "--noconftest"]
     options += ["--capture=no", "--assert=plain", *(f"-pno:{name}" for name in _UNUSED_PLUGINS)]
-    pytest.main(options, plugins=[_Runner(serve)])
+    pytest.main(options, plugins=[Runner(serve)])
 
 
 class _InMemoryModule(pytest.Module):
@@ -42,11 +39,12 @@ class _InMemoryModule(pytest.Module):
         return self.module_object
 
 
-class _Runner:
+class Runner:
     """The pytest plug-in that takes the session over, and hears how each test went."""
 
-    def __init__(self, serve: Serve) -> None:
+    def __init__(self, serve: Callable[["Runner"], None]) -> None:
         self._serve = serve
+        self._runs = itertools.count()
         self._answers_objects: set[int] = set()
         self._collection_errors: list[str] = []
         self._reports: list[pytest.TestReport] = []
@@ -55,10 +53,11 @@ class _Runner:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> None:
         self._session = session
-        session.config.option.tbstyle = "native"  # pytest's own style parses source files for each failure.
-        handler = partial(run_trial, partial(PytestFile, self))
-        handler(_WARM_UP, lambda _: None)  # Fills the caches and does the imports that pytest delays.
-        self._serve(handler)
+        session.config.option.tbstyle = "no"
+        warm_up = PytestFile(self, _WARM_UP)  # Fills the caches and does the imports that pytest delays.
+        warm_up.compile(lambda statements: compile(ast.Module(statements, []), TESTS_FILE, "exec"), frozenset())
+        warm_up.run(ModuleType(warm_up.module_name), [])
+        self._serve(self)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_pycollect_makeitem(self, collector: pytest.Collector, obj: object) -> list[pytest.Item] | None:
@@ -81,18 +80,22 @@ class _Runner:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._reports.append(report)
 
-    def collect(self, tests: ModuleType, solution: ModuleType) -> list[pytest.Item]:
-        self._answers_objects = set(map(id, vars(solution).values()))
-        collector = _InMemoryModule.from_parent(self._session, path=self._session.path / TESTS_FILE)
+    def collect(self, tests: ModuleType, answers_values: list[Any]) -> list[pytest.Item]:
+        self._answers_objects, self._collection_errors = set(map(id, answers_values)), []
+        # Fixtures belong to a node's id, so a new one keeps an earlier run's fixtures from this one.
+        node_id = f"run-{next(self._runs)}-{TESTS_FILE}"
+        collector = _InMemoryModule.from_parent(self._session, path=self._session.path / TESTS_FILE, nodeid=node_id)
         collector.module_object = tests
         items = list(self._session.genitems(collector))
         if self._collection_errors:
             raise ValueError(self._collection_errors[0])
-        return [item for item in items if not _switched_off(item)]
+        return items
 
     def failure_of(self, item: pytest.Item, following: pytest.Item | None) -> str | None:
         """Run one test. Only a plain pass is no failure, since the answer can cause a skip."""
         self._reports, self._errors = [], []
+        # Nobody reads pytest's account of a failure, and writing it takes longer than most tests.
+        vars(item).update(dict.fromkeys(("repr_failure", "_repr_failure_py"), lambda *_, **__: ""))
         item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
         if any(isinstance(error, MemoryError) for error in self._errors):
             raise MemoryError
@@ -104,30 +107,78 @@ class _Runner:
 class PytestFile:
     module_name = TESTS_FILE.removesuffix(".py")
 
-    def __init__(self, runner: _Runner, label: str) -> None:
+    def __init__(self, runner: Runner, label: str) -> None:
         self._runner = runner
         self.source = label
         self.tree = ast.parse(label)
-        self.total = _count_test_functions(self.tree.body)
+        self._functions = _test_functions(self.tree.body)
+        self.total = len(self._functions)
 
-    def run(self, tests: ModuleType, solution: ModuleType) -> Tally:
+    def compile(self, compile_statements: Compile, answers_names: frozenset[str]) -> None:
+        steering = _names_that_follow(self.tree.body, answers_names)
+        self._steered = {name for name, node in self._functions.items() if _is_steered_by(node, steering)}
+        self._code = compile_statements(self.tree.body)
+
+    def run(self, tests: ModuleType, answers_values: list[Any]) -> Tally:
         try:
-            exec(compile_tests(self.tree.body), vars(tests))
-            items = self._runner.collect(tests, solution)
+            exec(self._code, vars(tests))
+            collected = self._runner.collect(tests, answers_values)
         except MemoryError:
             raise
         except BaseException as error:
             return Tally(0, self.total, f"the tests did not collect: {describe(error)}")
-        if not items:
-            return Tally(0, 0, "the label has no tests to run")
-        outcomes = map(self._runner.failure_of, items, [*items[1:], None])
-        failures = [failure for failure in outcomes if failure]
-        return Tally(len(items) - len(failures), len(items), failures[0] if failures else "")
+        items = [item for item in collected if _function_of(item) in self._steered or not _switched_off(item)]
+        # However many tests the answer's values make of one function, or none, it counts once.
+        outcomes: dict[object, str | None] = {}
+        for item, following in zip(items, [*items[1:], None], strict=False):
+            failure = self._runner.failure_of(item, following)
+            key = _function_of(item) if _function_of(item) in self._steered else item
+            outcomes[key] = outcomes.get(key) or failure
+        for name in sorted(self._steered - outcomes.keys()):
+            outcomes[name] = f"{name}: did not run"
+        return Tally.of(list(outcomes.values())) if outcomes else Tally(0, 0, "the label has no tests to run")
 
 
-def _count_test_functions(body: list[ast.stmt]) -> int:
-    functions = {node.name for node in body if isinstance(node, ast.FunctionDef) and node.name.startswith("test")}
-    return len(functions) + sum(_count_test_functions(node.body) for node in body if isinstance(node, ast.ClassDef))
+def _test_functions(body: list[ast.stmt], prefix: str = "") -> dict[str, ast.FunctionDef]:
+    functions = {}
+    for node in body:
+        if isinstance(node, ast.FunctionDef) and node.name.startswith("test"):
+            functions[prefix + node.name] = node
+        elif isinstance(node, ast.ClassDef):
+            functions |= _test_functions(node.body, f"{prefix}{node.name}::")
+    return functions
+
+
+def _function_of(item: pytest.Item) -> str:
+    return item.nodeid.partition("::")[2].partition("[")[0]
+
+
+def _mentions(node: ast.AST, names: set[str]) -> bool:
+    return any(isinstance(part, ast.Name) and part.id in names for part in ast.walk(node))
+
+
+def _names_that_follow(body: list[ast.stmt], answers_names: frozenset[str]) -> set[str]:
+    """The answer's names, and those that the module computes from them. A written list's length is the tests' own."""
+    names = {*answers_names, "solution"} - {"pytest"}
+    for node in body:
+        if isinstance(node, ast.Assign) and not _is_written_out(node.value) and _mentions(node.value, names):
+            names |= {part.id for target in node.targets for part in ast.walk(target) if isinstance(part, ast.Name)}
+    return names
+
+
+def _is_written_out(node: ast.AST) -> bool:
+    return isinstance(node, ast.List | ast.Tuple) and not any(isinstance(item, ast.Starred) for item in node.elts)
+
+
+def _is_steered_by(function: ast.FunctionDef, names: set[str]) -> bool:
+    """Whether the answer has a say in its decorators, and so in how often it runs."""
+    for decorator in function.decorator_list:
+        parts = (
+            [decorator.func, *decorator.args, *decorator.keywords] if isinstance(decorator, ast.Call) else [decorator]
+        )
+        if any(_mentions(part, names) for part in parts if not _is_written_out(part)):
+            return True
+    return False
 
 
 def _switched_off(item: pytest.Item) -> bool:

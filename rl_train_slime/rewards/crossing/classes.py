@@ -1,0 +1,109 @@
+"""What one side tells the other about a class, and which classes both sides know by name."""
+
+import collections
+import collections.abc
+import sys
+import types
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rl_train_slime.rewards.crossing.containers import SHAPES
+from rl_train_slime.rewards.crossing.values import FORMS
+
+
+def _special(words: str) -> frozenset[str]:
+    return frozenset(f"__{word}__" for word in words.split())
+
+
+_ARITHMETIC = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor"
+COMPARISONS = _special("eq ne lt le gt ge")
+OPERATORS = frozenset(f"__{side}{word}__" for word in _ARITHMETIC.split() for side in ("", "r", "i")) - {"__idivmod__"}
+SIGNS = _special("abs neg pos invert round")
+SPECIAL_METHODS = (
+    COMPARISONS
+    | OPERATORS
+    | SIGNS
+    | _special("call str repr format bytes bool hash int float complex index trunc floor ceil fspath")
+    | _special("len iter next reversed contains getitem setitem delitem enter exit get set delete set_name")
+)
+SPECIAL_ATTRIBUTES = _special(
+    "name qualname doc module dict wrapped annotations defaults kwdefaults code slots members cause"
+)
+"""The only names with double underscores that are ever looked up across."""
+
+IMMUTABLE_BASES: tuple[type, ...] = (int, float, complex, str, bytes, tuple, frozenset)
+"""An instance of a subclass crosses with its value."""
+_PLAIN_VALUES: tuple[tuple[Any, Any], ...] = (
+    (collections.OrderedDict, collections.OrderedDict),
+    (collections.abc.Mapping, dict),
+    (collections.abc.Set, set),
+    (list | collections.UserList, list),
+    (collections.deque, collections.deque),
+    (bytearray | memoryview, bytes),
+    (collections.UserString, str),
+    (np.ndarray, np.array),
+)
+# ndarray is left out, since calling it shows whatever was in memory before.
+DATA_CLASSES = frozenset({*FORMS, *SHAPES, type(None), bool, float, str, object}) - {np.ndarray}
+OWN_MODULES = frozenset({"solution", "test_solution", "__main__"})
+
+
+class Description(NamedTuple):
+    name: str
+    module: str
+    doc: str | None
+    is_library: bool
+    bases: list[int]
+    """The numbers of those that are not a library's."""
+    kin: list[list[str]]
+    """The module and name of each library class that it is or derives from, nearest first."""
+    special_methods: list[str]
+    has_plain_value: bool
+
+
+def describe(kind: type, bases: list[int]) -> Description:
+    kin = [name for base in kind.__mro__[:-1] if (name := library_name(base))]
+    # A builtin value's own methods work on the stand-in, which is of that type too.
+    own = [vars(base) for base in kind.__mro__[:-1] if base not in IMMUTABLE_BASES]
+    special = list({name for members in own for name in SPECIAL_METHODS.intersection(members)})
+    has_plain = any(issubclass(kind, base) for base, _ in _PLAIN_VALUES)
+    doc = kind.__doc__ if type(kind.__doc__) is str and not library_name(kind) else None
+    return Description(
+        kind.__name__, str(kind.__module__), doc, bool(library_name(kind)), bases, kin, special, has_plain
+    )
+
+
+def plain_value(value: Any) -> Any:
+    """What a collection of any class holds, as a builtin one."""
+    return next(convert(value) for base, convert in _PLAIN_VALUES if isinstance(value, base))
+
+
+def immutable_base(kind: type) -> type | None:
+    return next((base for base in IMMUTABLE_BASES if issubclass(kind, base)), None)
+
+
+def base_value(value: Any, base: Any) -> Any:
+    """Read with the base's own methods, whatever the subclass has overridden."""
+    return base(base.__iter__(value)) if base in (tuple, frozenset) else base(*base.__getnewargs__(value))
+
+
+_UNNAMED = {kind: name for name, kind in vars(types).items() if isinstance(kind, type)}
+
+
+def library_name(thing: Any) -> list[str] | None:
+    """The module and name under which the other side can find the very same class or function."""
+    if type(thing) is type and thing in _UNNAMED:
+        return ["types", _UNNAMED[thing]]
+    module = getattr(getattr(thing, "__objclass__", thing), "__module__", None)
+    name = getattr(thing, "__qualname__", None)
+    if type(module) is not str or type(name) is not str or module in OWN_MODULES:
+        return None
+    return [module, name] if find_loaded(module, name) is thing else None
+
+
+def find_loaded(module: str, name: str) -> Any:
+    """It imports nothing, and runs no module's `__getattr__`."""
+    first, _, rest = name.partition(".")
+    found = getattr(sys.modules.get(module), "__dict__", {}).get(first)
+    return (vars(found).get(rest) if isinstance(found, type) else None) if rest else found

@@ -1,0 +1,130 @@
+"""The values that can change in place: how each is made empty, read and filled."""
+
+import array
+import collections
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rl_train_slime.rewards.crossing.values import describe_dtype, dtype_of
+
+
+class Shape(NamedTuple):
+    tag: str
+    make: Callable[..., Any]
+    """Takes what `header` gave."""
+    read: Callable[[Any], Sequence[Any]]
+    fill: Callable[[Any, list[Any]], None]
+    header: Callable[[Any], list[Any]] = lambda _: []
+    is_buffer: bool = False
+    """It is read as one string of bytes."""
+    is_hashed: bool = False
+
+
+def is_unchanged(shape: Shape, before: Sequence[Any], now: Sequence[Any]) -> bool:
+    """By identity, since 1 equals 1.0, and since an object's own `==` must not run here."""
+    if shape.is_buffer:
+        return before == now
+    return len(before) == len(now) and all(map(operator.is_, before, now))
+
+
+def _read_mapping(mapping: Any) -> list[Any]:
+    return [*mapping, *mapping.values()]
+
+
+def _fill_mapping(mapping: Any, items: list[Any]) -> None:
+    half = len(items) // 2
+    mapping.clear()
+    for key, value in zip(items[:half], items[half:], strict=True):
+        mapping[key] = value
+
+
+def _fill_defaultdict(mapping: Any, items: list[Any]) -> None:
+    mapping.default_factory = items.pop()
+    _fill_mapping(mapping, items)
+
+
+def _fill_with(add: Callable[[Any, list[Any]], None]) -> Callable[[Any, list[Any]], None]:
+    def fill(container: Any, items: list[Any]) -> None:
+        container.clear()
+        add(container, items)
+
+    return fill
+
+
+def _fill_array(numbers: Any, items: list[Any]) -> None:
+    del numbers[:]
+    numbers.frombytes(items[0])
+
+
+def _fill_ndarray(target: Any, items: list[Any]) -> None:
+    if target.nbytes:
+        target[...] = np.frombuffer(bytes.__bytes__(items[0]), target.dtype).reshape(target.shape)
+
+
+def _fill_object_ndarray(target: Any, items: list[Any]) -> None:
+    for index, item in zip(itertools.product(*map(range, target.shape)), items, strict=True):
+        target[index] = item
+
+
+def _mapping(kind: type) -> Shape:
+    return Shape(kind.__name__, lambda: kind(), _read_mapping, _fill_mapping, is_hashed=True)
+
+
+SHAPES: dict[type, Shape] = {
+    list: Shape("list", lambda: [], tuple, _fill_with(list.extend)),
+    set: Shape("set", lambda: set(), tuple, _fill_with(set.update), is_hashed=True),
+    **{kind: _mapping(kind) for kind in (dict, collections.OrderedDict, collections.Counter)},
+    collections.defaultdict: Shape(
+        "defaultdict",
+        lambda: collections.defaultdict(),
+        lambda mapping: [*_read_mapping(mapping), mapping.default_factory],
+        _fill_defaultdict,
+        is_hashed=True,
+    ),
+    collections.deque: Shape(
+        "deque",
+        lambda maxlen: collections.deque(maxlen=maxlen),
+        tuple,
+        _fill_with(collections.deque.extend),
+        lambda items: [items.maxlen],
+    ),
+    bytearray: Shape(
+        "bytearray",
+        lambda: bytearray(),
+        lambda data: [bytes(data)],
+        _fill_with(lambda data, items: data.extend(items[0])),
+        is_buffer=True,
+    ),
+    array.array: Shape(
+        "array",
+        lambda code: array.array(code),
+        lambda numbers: [numbers.tobytes()],
+        _fill_array,
+        lambda numbers: [numbers.typecode],
+        is_buffer=True,
+    ),
+    np.ndarray: Shape(
+        "ndarray",
+        lambda dtype, *shape: np.zeros(shape, dtype_of(dtype)),
+        lambda values: [values.tobytes()],
+        _fill_ndarray,
+        lambda values: [describe_dtype(values.dtype), *values.shape],
+        is_buffer=True,
+    ),
+}
+_OBJECT_NDARRAY = Shape(
+    "objects",
+    lambda *shape: np.empty(shape, object),
+    lambda values: list(values.flat),
+    _fill_object_ndarray,
+    lambda values: list(values.shape),
+)
+BY_TAG = {shape.tag: shape for shape in (*SHAPES.values(), _OBJECT_NDARRAY)}
+
+
+def shape_of(container: Any) -> Shape:
+    return _OBJECT_NDARRAY if type(container) is np.ndarray and container.dtype.hasobject else SHAPES[type(container)]

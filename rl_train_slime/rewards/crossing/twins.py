@@ -1,0 +1,156 @@
+"""Containers that exist on both sides. Each message carries the changes to them, so both sides see one container."""
+
+import itertools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from rl_train_slime.rewards.crossing.containers import BY_TAG, Shape, is_unchanged, shape_of
+
+_MAX_WEIGHT = 10_000
+"""Items that every message may be made to look through."""
+_WEIGHT_OF_A_CONTAINER = 20
+_BYTES_AN_ITEM = 200
+
+
+class _Twin:
+    __slots__ = ("number", "seen", "shape", "value")
+
+    def __init__(self, number: int, value: Any, shape: Shape) -> None:
+        self.number, self.value, self.shape = number, value, shape
+        self.seen: Sequence[Any] | None = None
+
+    def weight(self) -> int:
+        size = len(self.seen[0]) // _BYTES_AN_ITEM if self.seen and self.shape.is_buffer else len(self.seen or ())
+        return _WEIGHT_OF_A_CONTAINER + size
+
+    def holders(self) -> int:
+        return sys.getrefcount(self.value)
+
+
+_HELD_BY_NOBODY = _Twin(0, [], BY_TAG["list"]).holders()
+
+
+class _Level:
+    """The twins that one call has brought."""
+
+    __slots__ = ("twins", "weight")
+
+    def __init__(self) -> None:
+        self.twins: list[_Twin] = []
+        self.weight = 0
+
+
+class Twins:
+    """A twin lasts until one side no longer holds its container.
+
+    Looking for changes takes time, so a call's heavy twins are looked at only when it returns, and those of finished
+    calls are parted once they are heavy.
+    """
+
+    def __init__(self, first_number: int) -> None:
+        self._numbers = itertools.count(first_number, 2)
+        self._by_number: dict[int, _Twin] = {}
+        self._by_identity: dict[int, _Twin] = {}
+        self._levels = [_Level()]  # Finished calls, then each call that is under way.
+        self._unsent: list[_Twin] = []
+
+    @property
+    def depth(self) -> int:
+        return len(self._levels) - 1
+
+    def begin_call(self) -> None:
+        self._levels.append(_Level())
+
+    def end_call(self) -> None:
+        finished = self._levels.pop()
+        self._levels[-1].twins += finished.twins
+        self._levels[-1].weight += finished.weight
+
+    def number_of(self, container: Any) -> int:
+        twin = self._by_identity.get(id(container))
+        if twin is None:
+            twin = self._add(next(self._numbers), container, shape_of(container))
+            self._unsent.append(twin)
+        return twin.number
+
+    def container(self, number: int) -> Any:
+        return self._by_number[number].value
+
+    def review(self, *, returning: bool) -> tuple[list[tuple[_Twin, Sequence[Any]]], list[int]]:
+        """Before a message: the twins that have changed, and the numbers of those that end with it."""
+        changed: list[tuple[_Twin, Sequence[Any]]] = []
+        parted: list[int] = []
+        for level in self._levels:
+            if level.twins and (
+                level.weight <= _MAX_WEIGHT or level is self._levels[0] or (returning and level is self._levels[-1])
+            ):
+                self._review_level(level, changed, parted)
+        return changed, parted
+
+    def _review_level(self, level: _Level, changed: list[tuple[_Twin, Sequence[Any]]], parted: list[int]) -> None:
+        kept = []
+        for twin in level.twins:
+            if twin.number not in self._by_number or twin.seen is None:
+                continue
+            now = twin.shape.read(twin.value)
+            if not is_unchanged(twin.shape, twin.seen, now):
+                twin.seen = now
+                changed.append((twin, now))
+                kept.append(twin)
+            elif twin.holders() > _HELD_BY_NOBODY:
+                kept.append(twin)
+            else:
+                parted.append(twin.number)
+                self._forget(twin.number)
+        level.twins, level.weight = kept, sum(map(_Twin.weight, kept))
+
+    def part_if_heavy(self) -> list[int]:
+        """Between calls. All go together, or a container could be passed again with its items out of step."""
+        finished = self._levels[0]
+        if finished.weight <= _MAX_WEIGHT:
+            return []
+        numbers = list(self._by_number)
+        self._levels[0] = _Level()
+        self.forget(numbers)
+        return numbers
+
+    def outgoing(self, changed: list[tuple[_Twin, Sequence[Any]]], encode: Callable[..., list[Any]]) -> list[Any]:
+        """The entries of a message: each changed twin, and each new one."""
+        entries = [[twin.number, None, encode(items, twin.shape.is_hashed)] for twin, items in changed]
+        while self._unsent:
+            twin = self._unsent.pop()
+            twin.seen = twin.shape.read(twin.value)
+            self._levels[-1].weight += twin.weight()
+            header = [twin.shape.tag, *twin.shape.header(twin.value)]
+            entries.append([twin.number, header, encode(twin.seen, twin.shape.is_hashed)])
+        return entries
+
+    def incoming(self, entries: list[Any], decode: Callable[[Any], list[Any]]) -> None:
+        """New containers are made first, since any of them may hold any other."""
+        for number, header, _ in entries:
+            if header is not None:
+                if type(number) is not int or number in self._by_number:
+                    raise ValueError("not a new twin")
+                shape = BY_TAG[header[0]]
+                self._add(number, shape.make(*header[1:]), shape)
+        for number, header, items in entries:
+            twin = self._by_number[number]
+            twin.shape.fill(twin.value, decode(items))
+            twin.seen = twin.shape.read(twin.value)
+            if header is not None:
+                self._levels[-1].weight += twin.weight()
+
+    def forget(self, numbers: list[int]) -> None:
+        for number in numbers:
+            self._forget(number)
+
+    def _add(self, number: int, container: Any, shape: Shape) -> _Twin:
+        twin = self._by_number[number] = self._by_identity[id(container)] = _Twin(number, container, shape)
+        self._levels[-1].twins.append(twin)
+        return twin
+
+    def _forget(self, number: int) -> None:
+        twin = self._by_number.pop(number)
+        del self._by_identity[id(twin.value)]
+        twin.value = twin.seen = None

@@ -1,0 +1,112 @@
+"""The life of the answer's process. It is told the program and the names that the tests use, and nothing else."""
+
+import atexit
+import contextlib
+import gc
+import importlib
+import marshal
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from functools import partial
+from types import CodeType, ModuleType
+from typing import Any
+
+from rl_train_slime.rewards.crossing.answer_side import AnswerSide
+from rl_train_slime.rewards.crossing.frames import Pipes
+from rl_train_slime.rewards.harness.names import SOLUTION
+
+INCOMING, OUTGOING = 3, 4
+OUT_OF_MEMORY = 86
+"""The exit status of a program that ran out of it."""
+
+# Sites with call-based problems import these for the solver, so their starter code uses `List` without an import.
+_CONVENIENCES = ("typing", "collections", "functools", "itertools", "heapq", "bisect", "math")
+_SHADOWING_BUILTINS = {"pow"}
+
+
+def as_module(code: Sequence[CodeType], names: Sequence[str], *, keep_identity: bool, conveniences: bool) -> bytes:
+    """Instructions to load the code, report the values of `names`, and serve the tests' calls."""
+    return marshal.dumps((tuple(code), tuple(names), keep_identity, conveniences))
+
+
+def as_script(code: Sequence[CodeType]) -> bytes:
+    """Instructions to run the code as a program, on the guest's standard streams."""
+    return marshal.dumps((tuple(code), None, False, False))
+
+
+def main() -> int:
+    pipes = Pipes(INCOMING, OUTGOING)
+    code, names, keep_identity, conveniences = marshal.loads(pipes.receive_bytes())
+    if names is not None:
+        AnswerSide(pipes, keep_identity=keep_identity).serve(partial(_load, code, names, conveniences))
+    return _run_script(code)
+
+
+def warm_up() -> None:
+    """In the fork server. A program gets as much stack as in a new interpreter, and none of our exit handlers."""
+    depth, frame = 0, sys._getframe()
+    while frame.f_back:
+        depth, frame = depth + 1, frame.f_back
+    sys.setrecursionlimit(sys.getrecursionlimit() + depth + 20)
+    sys.argv = [f"{SOLUTION}.py"]
+    atexit._clear()
+
+
+def new_module(name: str) -> ModuleType:
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = f"{SOLUTION}.py"
+    return module
+
+
+def _load(code: Sequence[CodeType], names: Sequence[str], conveniences: bool) -> tuple[Any, ...]:
+    module = new_module(SOLUTION)
+    space = vars(module)
+    for library in map(importlib.import_module, _CONVENIENCES if conveniences else ()):
+        public = getattr(library, "__all__", None) or [name for name in vars(library) if name[0] != "_"]
+        space |= {name: getattr(library, name) for name in public if name not in _SHADOWING_BUILTINS}
+        space[library.__name__] = library
+    for part in code:
+        exec(part, space)
+    found = tuple(name for name in names if name in space)
+    return (module if SOLUTION in names else None), found, *(space[name] for name in found)
+
+
+def _run_script(code: Sequence[CodeType]) -> int:
+    os.close(INCOMING)
+    sys.stdin = sys.__stdin__ = open(0, encoding="utf-8", closefd=False)  # type: ignore[misc]  # noqa: SIM115
+    sys.stdout = sys.__stdout__ = open(1, "w", encoding="utf-8", closefd=False)  # type: ignore[misc]  # noqa: SIM115
+    space, failures = vars(new_module("__main__")), []
+    threading.excepthook = lambda crash: failures.append(_status_of(crash.exc_value))
+    try:
+        for part in code:
+            exec(part, space)
+    except BaseException as error:
+        failures.append(_status_of(error))
+    _shut_down(space)
+    return next(filter(None, failures), 0)
+
+
+def _status_of(error: BaseException | None) -> int:
+    if isinstance(error, SystemExit):
+        return 0 if error.code in (None, 0) else 1
+    with contextlib.suppress(Exception):
+        os.write(OUTGOING, f"{type(error).__name__}: {error}".encode(errors="replace")[:200])
+    return OUT_OF_MEMORY if isinstance(error, MemoryError) else 1
+
+
+def _shut_down(space: dict[str, Any]) -> None:
+    """As the interpreter would. Programs rely on it to join their threads and to write out their own buffers."""
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    _flush()
+    space.clear()
+    gc.collect()
+    _flush()
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.__stdout__):
+        with contextlib.suppress(Exception):
+            stream.flush()  # type: ignore[union-attr]

@@ -1,0 +1,88 @@
+"""The answer in a process of its own, as the tests' process sees it."""
+
+import os
+from collections.abc import Callable, Sequence
+from types import CodeType
+from typing import Any
+
+from rl_train_slime.rewards.crossing.frames import Broken, HungUp, Pipes
+from rl_train_slime.rewards.crossing.referee import Habits
+from rl_train_slime.rewards.crossing.tests_side import TestsSide
+from rl_train_slime.rewards.harness import guest
+from rl_train_slime.rewards.harness.program import UNPARSABLE, Program
+from rl_train_slime.rewards.harness.tally import Tally, describe
+from rl_train_slime.sandbox import Host, describe_status
+
+
+class RemoteAnswer:
+    def __init__(self, link: TestsSide) -> None:
+        self._link = link
+        self._module, names, *values = link.loaded()
+        self.values: dict[str, Any] = dict(zip(names, values, strict=True))
+        """Those of the names that were asked for which the answer defines."""
+        for name, value in self.values.items():
+            link.referee.note_name(name, value)
+
+    def get(self, name: str) -> Any:
+        """The present value of any global name. It needs `solution` among the names that were asked for."""
+        value = getattr(self._module, name)
+        self._link.referee.note_name(name, value)
+        return value
+
+    def set(self, name: str, value: Any) -> None:
+        setattr(self._module, name, value)
+
+
+def with_remote_answer(
+    run_tests: Callable[[RemoteAnswer], Tally],
+    program: Program,
+    names: Sequence[str],
+    host: Host,
+    *,
+    total: int,
+    habits: Habits = Habits(),  # noqa: B008 - frozen, so safe to share
+    conveniences: bool = False,
+) -> Tally:
+    """If the link breaks, no test counts as passed, whatever the tests made of it."""
+    try:
+        code = program.compile()
+    except UNPARSABLE as error:
+        return Tally(0, total, f"the answer did not load: {describe(error)}")
+    pipes = _start(host)
+    link = TestsSide(pipes, habits, host.allow)
+    try:
+        tally = _run(run_tests, link, _instructions(code, names, habits, conveniences), total)
+    finally:
+        failure, link.failure = link.failure, Broken()  # A stand-in that outlives this must not use the pipes.
+        pipes.close()
+    if isinstance(failure, MemoryError):
+        raise MemoryError
+    if failure is None:
+        return tally
+    host.retire()
+    cause = describe_status(host.wait_for_guest()) if isinstance(failure, HungUp) else f"broke off: {failure}"
+    return Tally(0, max(total, tally.total), f"the answer {cause}")
+
+
+def _instructions(code: Sequence[CodeType], names: Sequence[str], habits: Habits, conveniences: bool) -> bytes:
+    return guest.as_module(code, names, keep_identity=habits.compares_identity, conveniences=conveniences)
+
+
+def _start(host: Host) -> Pipes:
+    (theirs_in, ours_out), (ours_in, theirs_out) = os.pipe(), os.pipe()
+    host.start_guest({guest.INCOMING: theirs_in, guest.OUTGOING: theirs_out})
+    return Pipes(ours_in, ours_out)
+
+
+def _run(run_tests: Callable[[RemoteAnswer], Tally], link: TestsSide, instructions: bytes, total: int) -> Tally:
+    try:
+        link.pipes.send_bytes(instructions)
+        answer = RemoteAnswer(link)
+    except BaseException as error:
+        if isinstance(error, Broken | MemoryError):
+            link.failure = link.failure or error
+        return Tally(0, total, f"the answer did not load: {describe(error)}")
+    try:
+        return run_tests(answer)
+    except Broken:
+        return Tally(0, total)

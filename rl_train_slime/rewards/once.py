@@ -1,0 +1,38 @@
+"""Computes each value once, however many threads ask for it and when."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Generic, TypeVar
+
+Value = TypeVar("Value")
+
+
+class Once(Generic[Value]):
+    """It remembers the latest `size` values, and never a failure."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._lock = threading.Lock()
+        self._known: dict[bytes, Future[Value] | Value] = {}
+
+    def get(self, key: bytes, compute: Callable[[], Value]) -> Value:
+        mine: Future[Value] = Future()
+        with self._lock:
+            known = self._known.setdefault(key, mine)
+            if len(self._known) > self._size:
+                del self._known[next(iter(self._known))]
+        if known is not mine:
+            return known.result() if isinstance(known, Future) else known
+        try:
+            value = compute()
+        except BaseException as error:
+            with self._lock:
+                self._known.pop(key, None)
+            mine.set_exception(error)
+            raise
+        with self._lock:
+            if key in self._known:
+                self._known[key] = value  # A future is ten times the size.
+        mine.set_result(value)
+        return value

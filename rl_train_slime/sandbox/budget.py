@@ -1,0 +1,56 @@
+"""What one job has used, against the caps that no resource limit can enforce."""
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from rl_train_slime.sandbox import scratch
+from rl_train_slime.sandbox.child import Child
+from rl_train_slime.sandbox.contract import Ending, Limits
+
+TICK_SECONDS = 0.05
+_MAX_THREADS = 64  # The kernel's own cap does not bind root.
+_MAX_ALLOWANCE_SECONDS = 20
+
+
+class Stop(Exception):
+    """The job must end here. The arguments are the ending and the reason."""
+
+
+class Budget:
+    def __init__(self, limits: Limits, folder: Path) -> None:
+        self._limits, self._folder = limits, folder
+        self._checked = time.monotonic()
+        self._idle_seconds = self._guest_seconds = self._allowance = 0.0
+
+    def allow(self, seconds: float) -> None:
+        self._allowance = min(self._allowance + seconds, _MAX_ALLOWANCE_SECONDS)
+
+    def is_due(self) -> bool:
+        return time.monotonic() - self._checked >= TICK_SECONDS
+
+    def check(self, children: Sequence[Child]) -> None:
+        """Raise Stop if these living children have broken a cap."""
+        last, self._checked = self._checked, time.monotonic()
+        for child in children:
+            self.check_cpu(child)
+        activities = [child.activity() for child in children]
+        if not any(working for working, _ in activities):
+            # A long gap means that the server itself was kept from running, and says nothing of the children.
+            self._idle_seconds += min(self._checked - last, 2 * TICK_SECONDS)
+        if self._idle_seconds > self._limits.idle_seconds:
+            raise Stop(Ending.TIMEOUT, f"was still waiting after {self._limits.idle_seconds:g} s")
+        if any(threads > _MAX_THREADS for _, threads in activities):
+            raise Stop(Ending.ABORTED, f"ran more than {_MAX_THREADS} threads")
+        if scratch.is_overfull(self._folder):
+            raise Stop(Ending.ABORTED, "filled its scratch folder")
+
+    def check_cpu(self, child: Child) -> None:
+        if child.cpu_seconds() >= self._limits.cpu_seconds + self._allowance:
+            raise Stop(Ending.TIMEOUT, f"used more than {self._limits.cpu_seconds:g} s of CPU time")
+
+    def charge(self, ended_guest: Child) -> None:
+        self.check_cpu(ended_guest)
+        self._guest_seconds += ended_guest.cpu_seconds()
+        if self._guest_seconds >= self._limits.job_seconds + self._allowance:
+            raise Stop(Ending.TIMEOUT, f"used more than {self._limits.job_seconds:g} s of CPU time in all")

@@ -1,0 +1,95 @@
+"""Everything that a child gives up, between its fork and the first line of its job."""
+
+import contextlib
+import fcntl
+import os
+import resource
+import signal
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from rl_train_slime.sandbox import kernel, landlock, own_user, seccomp, syscalls
+from rl_train_slime.sandbox.contract import Limits, SandboxFault
+
+HIGHEST_GIVEN_DESCRIPTOR = 4
+_MAX_FILE_BYTES = 16 << 20
+_MAX_OPEN_FILES = 64
+
+
+class Confinement:
+    """Prepared once in the fork server, because each page of memory that a child touches must first be copied."""
+
+    def __init__(self, limits: Limits, scratch: Path) -> None:
+        self.limits = limits
+        self.scratch = scratch
+        self._server = os.getpid()
+        self._files = landlock.Ruleset(scratch) if limits.backend == "landlock" else None
+        self._user = own_user.OwnUser(scratch) if limits.backend == "uid" else None
+        self._privileges = kernel.Privileges(keep_file_access=self._user is None)
+        may_write = limits.backend != "seccomp"
+        self._guest_calls = seccomp.Filter(may_write=may_write, also={})
+        self._judge_calls = seccomp.Filter(may_write=may_write, also=syscalls.PASSING_DESCRIPTORS)
+        self._null = os.open(os.devnull, os.O_RDWR)
+        # A child closes this pipe before its job starts, so only a true failure can be reported on it.
+        self._complaints, self._complain = os.pipe2(os.O_NONBLOCK)
+        address_space = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        self._resource_limits = [
+            _within_ceiling(resource.RLIMIT_AS, address_space + (limits.memory_mb << 20)),
+            _within_ceiling(resource.RLIMIT_FSIZE, _MAX_FILE_BYTES),
+            _within_ceiling(resource.RLIMIT_NOFILE, _MAX_OPEN_FILES),
+            _within_ceiling(resource.RLIMIT_CORE, 0),
+        ]
+
+    def fork(self, life: Callable[[], int], descriptors: Mapping[int, int], *, judge: bool) -> int:
+        """Start a confined child that holds `descriptors` alone, and return its process id."""
+        if pid := os.fork():
+            return pid
+        status, leave = 1, os._exit  # The job may patch the module.
+        try:
+            try:
+                self._enter(descriptors, judge)
+            except BaseException as error:
+                os.write(self._complain, repr(error).encode()[:500])
+            else:
+                status = life()
+        finally:
+            leave(status)
+
+    def check_complaints(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            raise SandboxFault(f"a child could not be confined: {os.read(self._complaints, 500).decode()}")
+
+    def _enter(self, descriptors: Mapping[int, int], judge: bool) -> None:
+        if self._user:
+            self._user.become()
+        self._privileges.drop()
+        kernel.die_with(self._server)  # After the change of user, which would undo it.
+        if self._files:
+            self._files.enforce()
+        else:
+            kernel.hide_memory()
+        for kind, values in self._resource_limits:
+            resource.setrlimit(kind, values)
+        (self._judge_calls if judge else self._guest_calls).enforce()
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if not judge:  # A judge must never import what a guest wrote.
+            sys.path.append(str(self.scratch))
+        self._keep_only(dict.fromkeys(range(3), self._null) | dict(descriptors))
+
+    def _keep_only(self, descriptors: dict[int, int]) -> None:
+        first_free = HIGHEST_GIVEN_DESCRIPTOR + 1
+        moved = {place: fcntl.fcntl(old, fcntl.F_DUPFD_CLOEXEC, first_free) for place, old in descriptors.items()}
+        for place in range(first_free):
+            if place in moved:
+                os.dup2(moved[place], place)
+            else:
+                os.closerange(place, place + 1)
+        os.closerange(first_free, own_user.FIRST_DESCRIPTOR if self._user else _MAX_OPEN_FILES)
+
+
+def _within_ceiling(kind: int, value: int) -> tuple[int, tuple[int, int]]:
+    _, ceiling = resource.getrlimit(kind)
+    if ceiling != resource.RLIM_INFINITY:
+        value = min(value, ceiling)
+    return kind, (value, value)

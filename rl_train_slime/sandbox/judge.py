@@ -1,0 +1,71 @@
+"""The life of a judge: do a job, report, and wait for another with the same shared text."""
+
+import os
+import resource
+import socket
+from collections.abc import Mapping
+from typing import Any
+
+from rl_train_slime.sandbox.contract import Ending, Handler
+from rl_train_slime.sandbox.papers import Papers
+
+CONTROL_DESCRIPTOR = 3
+START, WAIT, ALLOW, RETIRE, DONE = b"s", b"w", b"a", b"r", b"d"
+"""The first byte of each request to the fork server."""
+
+_MAX_GROWTH_KIB = 32 << 10  # What one job leaves in memory must not count against the next.
+
+
+class _Host:
+    def __init__(self, control: socket.socket, papers: Papers) -> None:
+        self._control, self._papers = control, papers
+
+    def send(self, message: Any) -> None:
+        self._papers.record("message", message)
+
+    def shared(self) -> str:
+        return self._papers.shared().decode(errors="surrogatepass")
+
+    def start_guest(self, descriptors: Mapping[int, int]) -> None:
+        socket.send_fds(self._control, [START + bytes(descriptors.keys())], list(descriptors.values()))
+        for descriptor in descriptors.values():
+            os.close(descriptor)
+
+    def wait_for_guest(self) -> int:
+        self._control.send(WAIT)
+        return int(self._control.recv(16))
+
+    def allow(self, seconds: float) -> None:
+        self._control.send(b"%b%d" % (ALLOW, seconds * 1e6))
+
+    def retire(self) -> None:
+        self._control.send(RETIRE)
+
+
+def serve_jobs(handler: Handler) -> int:
+    control = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET, 0, CONTROL_DESCRIPTOR)
+    size_at_birth = _peak_kib()
+    while descriptors := socket.recv_fds(control, 1, 2)[1]:
+        papers = Papers(*descriptors)
+        host = _Host(control, papers)
+        ending, detail = _do(handler, papers, host)
+        papers.record("ended", [ending, detail])
+        if ending != Ending.FINISHED or _peak_kib() - size_at_birth > _MAX_GROWTH_KIB:
+            host.retire()
+        papers.close()
+        control.send(DONE)
+    return 0
+
+
+def _do(handler: Handler, papers: Papers, host: _Host) -> tuple[Ending, str]:
+    try:
+        handler(papers.job(), host)
+    except MemoryError:
+        return Ending.MEMORY, "ran out of memory"
+    except BaseException as error:
+        return Ending.ABORTED, f"{type(error).__name__}: {error}"[:500]
+    return Ending.FINISHED, ""
+
+
+def _peak_kib() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
