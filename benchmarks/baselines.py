@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, NoReturn
 
-from rl_train_slime.sandbox import Limits, kernel, landlock, seccomp
+from rl_train_slime.sandbox import Limits, heap, kernel, landlock, seccomp
 from rl_train_slime.sandbox.client import clean_environment
 from rl_train_slime.sandbox.confinement import Confinement
 
@@ -77,6 +77,7 @@ class Forks:
 
 def _fork_on_request(*_: Any) -> NoReturn:
     confinement = Confinement(Limits(), Path.cwd())
+    heap.settle()
     for line in sys.stdin:
         before = own_cpu_seconds()
         for _fork in range(int(line)):

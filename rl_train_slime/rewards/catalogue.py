@@ -14,7 +14,6 @@ _UNIT_TEST_REWARDS: dict[str, Callable[[Limits], Reward]] = {
     "oci": OpenCodeInstruct,
     "stdio": Stdio,
 }
-RUNS_TESTS: frozenset[str] = frozenset(_UNIT_TEST_REWARDS)
 _NAMES = (*_UNIT_TEST_REWARDS, "coderm")
 
 

@@ -42,7 +42,7 @@ class _UnitTests(ABC):
 
     def _run(self, job: object, label: str) -> Verdict:
         try:
-            outcome = self._sandbox.run(job, shared=label)
+            outcome = self._sandbox.run(job, label)
         except SandboxFault as fault:
             raise GraderFault(f"the sandbox failed: {fault}") from fault
         verdict = _read(outcome)

@@ -1,12 +1,15 @@
 """The fork server's connection to the process that it works for."""
 
 import contextlib
-import json
 import os
 import select
 import socket
 import time
-from typing import Any
+
+from rl_train_slime.sandbox import packets
+
+BUSY, FINISHED, FAULT = b"busy", b"done", b"fault"
+"""What the server tells the caller. A fault is followed by a colon and its cause, as is the ending of a stopped job."""
 
 _HEARTBEAT_SECONDS = 1
 
@@ -22,18 +25,18 @@ class Caller:
         self._connection, self._pid = connection, pid
         self._last_heard = 0.0
 
-    def next_job(self) -> tuple[bytes, list[int]]:
-        """The key of its shared text, and the descriptors of its papers."""
+    def next_job(self) -> list[int]:
+        """The descriptors of its papers."""
         while not select.select([self._connection], [], [], _HEARTBEAT_SECONDS)[0]:
             self._check_alive()
-        key, papers, _, _ = socket.recv_fds(self._connection, 64, 2)
-        if not key:
+        _, papers = packets.receive(self._connection)
+        if not papers:
             raise CallerGone
         self._last_heard = time.monotonic()
-        return key, papers
+        return papers
 
-    def reply(self, value: dict[str, Any]) -> None:
-        self._connection.send(json.dumps(value).encode())
+    def reply(self, packet: bytes) -> None:
+        self._connection.send(packet)
 
     def keep_waiting(self) -> None:
         """During a job: raise CallerGone if nobody wants it any more, and otherwise show that the server is alive."""
@@ -43,7 +46,7 @@ class Caller:
         if time.monotonic() - self._last_heard > _HEARTBEAT_SECONDS:
             self._last_heard = time.monotonic()
             with contextlib.suppress(BlockingIOError):  # A caller that is suspended must not stop the supervision.
-                self._connection.send(b'{"busy": true}', socket.MSG_DONTWAIT)
+                self._connection.send(BUSY, socket.MSG_DONTWAIT)
 
     def _check_alive(self) -> None:
         # A fork of the caller can hold the connection open after the caller's death.

@@ -1,7 +1,6 @@
 """The caller's side: starts fork servers as they are needed, and hands them jobs."""
 
 import contextlib
-import hashlib
 import json
 import os
 import site
@@ -13,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from rl_train_slime.errors import UserError, did_you_mean
-from rl_train_slime.sandbox import scratch
+from rl_train_slime.sandbox import packets, scratch
+from rl_train_slime.sandbox.caller import BUSY, FAULT, FINISHED
 from rl_train_slime.sandbox.contract import BACKENDS, Ending, Limits, Outcome, SandboxFault
 from rl_train_slime.sandbox.papers import Papers
 
@@ -52,17 +52,15 @@ class Sandbox:
         self._busy: set[_ForkServer] = set()
         self._closed = False
 
-    def run(self, job: Any, shared: str = "") -> Outcome:
+    def run(self, job: Any, text: str = "") -> Outcome:
         """Do one job, which is a JSON value. After a SandboxFault, the next call starts afresh.
 
-        Jobs with the same `shared` text may go to the same judge. Any other job gets a new one.
+        `text` travels beside it unchanged, which is quicker for megabytes.
         """
-        encoded = shared.encode(errors="surrogatepass")
-        key = hashlib.sha256(encoded).digest() if shared else os.urandom(32)
-        server = self._borrow(key)
+        server = self._borrow()
         reusable = False
         try:
-            outcome = server.run(job, encoded, key)
+            outcome = server.run(job, text)
             reusable = True
             return outcome
         finally:
@@ -78,11 +76,10 @@ class Sandbox:
         for server in idle:
             server.stop()
 
-    def _borrow(self, key: bytes) -> "_ForkServer":
+    def _borrow(self) -> "_ForkServer":
         with self._lock:
             if self._closed:
                 raise SandboxFault("the sandbox is closed")
-            self._idle.sort(key=lambda server: server.last_key == key)
             while self._idle and not self._idle[-1].is_alive():
                 self._idle.pop().stop()
             try:
@@ -121,29 +118,28 @@ class _ForkServer:
                 )
             undo.pop_all()
         self._socket.settimeout(_SILENCE_SECONDS)
-        self.last_key = b""
 
-    def run(self, job: Any, shared: bytes, key: bytes) -> Outcome:
-        self.last_key = key
+    def run(self, job: Any, text: str) -> Outcome:
         try:
-            with contextlib.closing(Papers.of(job, shared)) as papers:
+            with contextlib.closing(Papers.of(job, text)) as papers:
                 with contextlib.suppress(ConnectionError):  # A server that could not start has left its reason.
-                    socket.send_fds(self._socket, [key], papers.descriptors)
-                while "busy" in (reply := self._reply()):
+                    packets.send(self._socket, b"j", papers.descriptors)
+                while (reply := self._reply()) == BUSY:
                     pass
-                if "fault" in reply:
-                    raise SandboxFault(reply["fault"])
-                return _outcome(papers, reply["stop"])
+                if reply == FINISHED:
+                    return _outcome(papers, None)
+                kind, _, detail = (reply or FAULT + b":the fork server stopped answering").partition(b":")
+                if kind == FAULT:
+                    raise SandboxFault(detail.decode(errors="replace"))
+                return _outcome(papers, [kind.decode(), detail.decode()])
         except OSError as error:
             raise SandboxFault(f"the fork server cannot be reached: {error}") from error
 
-    def _reply(self) -> dict[str, Any]:
+    def _reply(self) -> bytes:
         try:
-            packet = self._socket.recv(_MAX_REPLY_BYTES)
+            return self._socket.recv(_MAX_REPLY_BYTES)
         except ConnectionResetError:  # It left with our job unread. Its last words are still there.
-            packet = self._socket.recv(_MAX_REPLY_BYTES)
-        reply: dict[str, Any] = json.loads(packet) if packet else {"fault": "the fork server stopped answering"}
-        return reply
+            return self._socket.recv(_MAX_REPLY_BYTES)
 
     def is_alive(self) -> bool:
         return self._process.poll() is None

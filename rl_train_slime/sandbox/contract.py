@@ -16,8 +16,8 @@ class Host(Protocol):
     def send(self, message: Any) -> None:
         """Send a JSON value to the caller. It arrives even if the judge dies afterwards."""
 
-    def shared(self) -> str:
-        """The text that is the same for every job of this judge."""
+    def text(self) -> str:
+        """The text that came beside the job."""
 
     def start_guest(self, descriptors: Mapping[int, int]) -> None:
         """Replace the guest with a new one. It gets each descriptor under its key, 0 to 4, and the judge loses them."""
@@ -29,7 +29,7 @@ class Host(Protocol):
         """Add to the CPU time of the judge and the guest, for this job."""
 
     def retire(self) -> None:
-        """This judge gets no further job. That cannot be undone."""
+        """Otherwise this judge goes on to the next job. It cannot be undone, so ask before running untrusted code."""
 
 
 Handler = Callable[[Any, Host], None]

@@ -1,11 +1,13 @@
-"""The life of a judge: do a job, report, and wait for another with the same shared text."""
+"""The life of a judge: do a job, report, and wait for the next."""
 
+import itertools
 import os
 import resource
 import socket
 from collections.abc import Mapping
 from typing import Any
 
+from rl_train_slime.sandbox import packets
 from rl_train_slime.sandbox.contract import Ending, Handler
 from rl_train_slime.sandbox.papers import Papers
 
@@ -14,6 +16,7 @@ START, WAIT, ALLOW, RETIRE, DONE = b"s", b"w", b"a", b"r", b"d"
 """The first byte of each request to the fork server."""
 
 _MAX_GROWTH_KIB = 32 << 10  # What one job leaves in memory must not count against the next.
+_MAX_JOBS = 256
 
 
 class _Host:
@@ -23,11 +26,11 @@ class _Host:
     def send(self, message: Any) -> None:
         self._papers.record("message", message)
 
-    def shared(self) -> str:
-        return self._papers.shared().decode(errors="surrogatepass")
+    def text(self) -> str:
+        return self._papers.text()
 
     def start_guest(self, descriptors: Mapping[int, int]) -> None:
-        socket.send_fds(self._control, [START + bytes(descriptors.keys())], list(descriptors.values()))
+        packets.send(self._control, START + bytes(descriptors.keys()), descriptors.values())
         for descriptor in descriptors.values():
             os.close(descriptor)
 
@@ -45,12 +48,13 @@ class _Host:
 def serve_jobs(handler: Handler) -> int:
     control = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET, 0, CONTROL_DESCRIPTOR)
     size_at_birth = _peak_kib()
-    while descriptors := socket.recv_fds(control, 1, 2)[1]:
+    jobs = itertools.count(1)
+    while descriptors := packets.receive(control)[1]:
         papers = Papers(*descriptors)
         host = _Host(control, papers)
         ending, detail = _do(handler, papers, host)
         papers.record("ended", [ending, detail])
-        if ending != Ending.FINISHED or _peak_kib() - size_at_birth > _MAX_GROWTH_KIB:
+        if ending != Ending.FINISHED or _peak_kib() - size_at_birth > _MAX_GROWTH_KIB or next(jobs) == _MAX_JOBS:
             host.retire()
         papers.close()
         control.send(DONE)

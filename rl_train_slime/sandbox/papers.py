@@ -25,25 +25,24 @@ class Papers:
         self._write, self._encode = os.write, json.JSONEncoder().encode  # The job may patch these modules.
 
     @classmethod
-    def of(cls, job: Any, shared: bytes) -> "Papers":
-        encoded = json.dumps(job).encode()
+    def of(cls, job: Any, text: str) -> "Papers":
+        encoded, seal = json.dumps(job).encode(), os.urandom(_SEAL_BYTES // 2).hex().encode()
+        parts = [seal, len(encoded).to_bytes(8), encoded, text.encode(errors="surrogatepass")]
         job_file = os.memfd_create("job")
         try:
-            with open(job_file, "wb", closefd=False) as file:
-                file.writelines(
-                    [os.urandom(_SEAL_BYTES // 2).hex().encode(), len(encoded).to_bytes(8), encoded, shared]
-                )
+            if os.writev(job_file, parts) != sum(map(len, parts)):
+                raise OSError("the job does not fit in memory")
             return cls(job_file, os.memfd_create("report"))
         except BaseException:
             os.close(job_file)
             raise
 
     def job(self) -> Any:
-        return json.loads(os.pread(self._job_file, self._job_bytes, _HEADER_BYTES))
+        return json.loads(os.pread(self._job_file, self._job_bytes, _HEADER_BYTES).decode())
 
-    def shared(self) -> bytes:
+    def text(self) -> str:
         start = _HEADER_BYTES + self._job_bytes
-        return os.pread(self._job_file, os.fstat(self._job_file).st_size - start, start)
+        return os.pread(self._job_file, os.fstat(self._job_file).st_size - start, start).decode(errors="surrogatepass")
 
     def record(self, kind: str, value: Any) -> None:
         self._write(self._report_file, b"\n%b%b\n" % (self._seal, self._encode([kind, value]).encode()))
@@ -56,7 +55,7 @@ class Papers:
         for line in os.pread(self._report_file, size, 0).split(b"\n"):
             if line.startswith(self._seal):
                 try:
-                    kind, value = json.loads(line.removeprefix(self._seal))
+                    kind, value = json.loads(line.removeprefix(self._seal).decode())
                 except (ValueError, TypeError, RecursionError):
                     continue  # The judge was stopped in the middle of this line.
                 yield kind, value

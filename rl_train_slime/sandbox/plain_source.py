@@ -8,18 +8,28 @@ from rl_train_slime.sandbox.contract import Host, Serve, describe_status
 
 IN_A_JUDGE = f"{__name__}:in_a_judge"
 IN_A_GUEST = f"{__name__}:in_a_guest"
+STAY = "stay"
+"""As a job's text, it keeps the judge for the next job."""
+
 _SOURCE, _MESSAGES = 3, 4
 
 
 def in_a_judge(serve: Serve) -> None:
-    serve(lambda source, host: exec(source, {"send": host.send, "host": host}), _run_source)
+    serve(_run_here, _run_source)
 
 
 def in_a_guest(serve: Serve) -> None:
     serve(_relay, _run_source)
 
 
+def _run_here(source: str, host: Host) -> None:
+    if host.text() != STAY:
+        host.retire()
+    exec(source, {"send": host.send, "host": host})
+
+
 def _relay(source: str, host: Host) -> None:
+    host.retire()
     (source_out, source_in), (messages_out, messages_in) = os.pipe(), os.pipe()
     host.start_guest({_SOURCE: source_out, _MESSAGES: messages_in})
     with os.fdopen(source_in, "w", encoding="utf-8") as pipe:

@@ -1,6 +1,5 @@
 """The fork server: a warm interpreter that neither runs nor reads a job."""
 
-import gc
 import json
 import os
 import pkgutil
@@ -10,8 +9,8 @@ import sys
 from pathlib import Path
 from typing import Any, NoReturn
 
-from rl_train_slime.sandbox import landlock, scratch
-from rl_train_slime.sandbox.caller import Caller
+from rl_train_slime.sandbox import heap, landlock, scratch
+from rl_train_slime.sandbox.caller import FAULT, FINISHED, Caller
 from rl_train_slime.sandbox.confinement import Confinement
 from rl_train_slime.sandbox.contract import Guest, Handler, Limits, SandboxFault
 from rl_train_slime.sandbox.supervisor import Supervisor
@@ -37,10 +36,10 @@ class _Server:
         try:
             _forget_other_import_paths()
             self._supervisor = Supervisor(handler, guest, Confinement(self._limits, self._scratch), self._caller)
-            gc.collect()
-            gc.freeze()  # Otherwise each child's first collection copies every page.
+            heap.settle()
             while True:
-                self._caller.reply({"stop": self._supervisor.run(*self._caller.next_job())})
+                stop = self._supervisor.run(self._caller.next_job())
+                self._caller.reply(":".join(stop).encode() if stop else FINISHED)
         except BaseException as error:  # Never unwind into the entry function, which might swallow it.
             self._exit(error)
 
@@ -49,7 +48,8 @@ class _Server:
             if self._supervisor:
                 self._supervisor.close()
             scratch.remove(self._scratch)
-            self._caller.reply({"fault": (str(error) if isinstance(error, SandboxFault) else repr(error))[:1000]})
+            cause = str(error) if isinstance(error, SandboxFault) else repr(error)
+            self._caller.reply(b"%b:%b" % (FAULT, cause[:1000].encode(errors="replace")))
         finally:
             os._exit(0)
 

@@ -6,9 +6,8 @@ import select
 import signal
 import socket
 from functools import partial
-from typing import Any
 
-from rl_train_slime.sandbox import judge, scratch
+from rl_train_slime.sandbox import judge, packets, scratch
 from rl_train_slime.sandbox.budget import TICK_SECONDS, Budget, Stop
 from rl_train_slime.sandbox.caller import Caller
 from rl_train_slime.sandbox.child import Child
@@ -19,42 +18,41 @@ _PLACES = range(HIGHEST_GIVEN_DESCRIPTOR + 1)
 
 
 class _Judge(Child):
-    def __init__(self, confinement: Confinement, handler: Handler, key: bytes) -> None:
+    def __init__(self, confinement: Confinement, handler: Handler) -> None:
         self.control, far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with far_end:
             life = partial(judge.serve_jobs, handler)
             super().__init__(confinement.fork(life, {judge.CONTROL_DESCRIPTOR: far_end.fileno()}, judge=True))
         self.control.setblocking(False)  # A judge that reads nothing must not hold up the server.
-        self.key = key
         self.retired = False
 
     def tell(self, packet: bytes, descriptors: list[int]) -> None:
         with contextlib.suppress(ConnectionError, BlockingIOError):  # Its death or silence is found out next.
-            socket.send_fds(self.control, [packet], descriptors)
+            packets.send(self.control, packet, descriptors)
 
     def listen(self) -> tuple[bytes, list[int]] | None:
         """Its next request, which is empty if it has hung up. None if there is none within a tick."""
         if not select.select([self.control], [], [], TICK_SECONDS)[0]:
             return None
         try:
-            return socket.recv_fds(self.control, 32, len(_PLACES))[:2]
+            return packets.receive(self.control)
         except ConnectionError:
             return b"", []
 
 
 class Supervisor:
-    """Between jobs there is no guest, and at most the last judge, waiting for another job with its key."""
+    """Between jobs there is no guest, and at most the last judge, which does the next job unless it has retired."""
 
     def __init__(self, handler: Handler, guest: Guest, confinement: Confinement, caller: Caller) -> None:
         self._handler, self._guest_life, self._confinement, self._caller = handler, guest, confinement, caller
         self._judge: _Judge | None = None
         self._guest: Child | None = None
 
-    def run(self, key: bytes, papers: list[int]) -> tuple[Any, ...] | None:
+    def run(self, papers: list[int]) -> tuple[str, ...] | None:
         """Do one job. Returns the ending and its reason, unless the judge finished and has reported them itself."""
-        if self._judge and (self._judge.key != key or self._judge.has_ended()):
+        if self._judge and self._judge.has_ended():
             self.close()
-        self._judge = self._judge or _Judge(self._confinement, self._handler, key)
+        self._judge = self._judge or _Judge(self._confinement, self._handler)
         self._budget = Budget(self._confinement.limits, self._confinement.scratch)
         self._judge.restart_clock()
         self._judge.tell(b"j", papers)

@@ -3,6 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rl_train_slime.rewards.extraction import code_blocks, final_text
+from rl_train_slime.rewards.harness.program import choose_program
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 prose = st.text(st.characters(exclude_characters="`<", exclude_categories=["Cs"]), max_size=40)
@@ -61,3 +62,27 @@ def test_blocks_survive_any_thinking_and_prose(thinking, parts, newline):
 @given(st.lists(st.sampled_from(["```", "`", "python", "\n", "\r", "    ", "x", "#", "</think>"])).map("".join))
 def test_any_jumble_gives_only_blocks_with_code(text):
     assert all(block.strip() for block in code_blocks(final_text(text)))
+
+
+DEMOS = [
+    "print(f(1))",
+    ">>> f(1)\n1",
+    "x = f(input())",
+    "def test_f(): assert f(1)",
+    "pip install f",
+    "f(1)  # (",
+    "def g(): 0",
+]
+
+
+@seeded
+@given(versions=st.lists(st.integers(0, 99), min_size=1, max_size=3), data=st.data())
+def test_the_last_definition_is_chosen_with_its_helpers_wherever_the_demos_stand(versions, data):
+    blocks = ["import math\ndef helper(n): return math.prod([n])", *(f"def f(_): return helper({n})" for n in versions)]
+    for demo in data.draw(st.lists(st.sampled_from(DEMOS), max_size=4)):
+        blocks.insert(data.draw(st.integers(0, len(blocks))), demo)
+    space = {}
+    for part in choose_program(blocks, {"f"}).compile():
+        exec(part, space)
+    assert space["f"](0) == versions[-1]
+    assert not {"x", "g", "test_f"} & set(space)

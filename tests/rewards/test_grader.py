@@ -1,9 +1,11 @@
 import asyncio
+import itertools
 import subprocess
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 
@@ -13,6 +15,8 @@ import pytest
 from rl_train_slime.errors import UserError
 from rl_train_slime.rewards import Answer, Grader, Status, Verdict, check_name, check_ready
 from rl_train_slime.rewards.cores import available_cores
+from rl_train_slime.rewards.once import Once
+from rl_train_slime.rewards.workers import Workers
 from rl_train_slime.sandbox import Limits
 
 ANSWER = Answer("prompt", "response", "label")
@@ -105,22 +109,75 @@ def test_loops_on_several_threads_share_the_workers_and_keep_order():
     others = set(psutil.Process().children())
     values = [1, 0, 0, 1, 1, 0]
     with Grader("kodcode", workers=2) as grader, ThreadPoolExecutor(4) as threads:
-        batches = list(threads.map(lambda _: asyncio.run(grader.grade_async(map(returning, values))), range(4)))
+        answers = [[returning(value, f"# {batch} {n}") for n, value in enumerate(values)] for batch in range(4)]
+        batches = list(threads.map(lambda batch: asyncio.run(grader.grade_async(batch)), answers))
         assert len(set(psutil.Process().children()) - others) == 2
     assert [[verdict.reward for verdict in batch] for batch in batches] == [values] * 4
     assert set(psutil.Process().children()) <= others
 
 
-def test_killing_the_fork_server_changes_no_verdict():
+@pytest.mark.parametrize("victim", ["server", "judge", "guest"])
+def test_killing_one_of_its_processes_changes_no_verdict(victim):
     others = set(psutil.Process().children())
     with Grader("kodcode", workers=1) as grader, ThreadPoolExecutor(1) as thread:
         grader.grade([returning(1)])
         [server] = set(psutil.Process().children()) - others
+        [first_judge] = server.children()
         grading = thread.submit(grader.grade, [returning(1, "import time; open('begun', 'w'); time.sleep(1)")])
         while not (Path(server.cwd(), "begun").exists() or grading.done()):
             time.sleep(0.01)
-        server.kill()
+        judge, guest = sorted(server.children(), key=lambda child: child != first_judge)
+        {"server": server, "judge": judge, "guest": guest}[victim].kill()
         assert grading.result()[0].status == Status.PASSED
+
+
+def test_identical_code_is_run_once_whatever_prose_surrounds_it():
+    code = "```python\nimport os\ndef f(): raise ValueError(os.urandom(8).hex())\n```"
+    answers = [Answer("", f"Attempt {n}.\n{code}", "def test_f(): f()") for n in range(6)]
+    with Grader("kodcode", workers=2) as grader:
+        *same, other = grader.grade([*answers, Answer("", code, "def test_g(): f()")])
+    assert len({verdict.detail[-16:] for verdict in same}) == 1
+    assert other.detail[-16:] != same[0].detail[-16:]
+
+
+def test_a_failure_to_compute_is_not_remembered():
+    once = Once(size=2)
+    with pytest.raises(ZeroDivisionError):
+        once.get(b"a", lambda: 1 / 0)
+    assert [once.get(key, lambda n=n: n) for n, key in enumerate([b"a", b"a", b"b", b"c", b"a"])] == [0, 0, 2, 3, 4]
+
+
+def test_a_worker_finishes_a_group_before_it_begins_the_next():
+    workers, order, begin = Workers(1), [], threading.Event()
+    workers.submit("first", begin.wait)
+    for group in "ababab":
+        workers.submit(group, partial(order.append, group))
+    while not workers._arrivals.empty():
+        time.sleep(0.01)
+    begin.set()
+    workers.close()
+    assert "".join(order) == "aaabbb"
+
+
+def test_a_stream_reads_a_bounded_way_ahead(own):
+    answers = (Answer("", str(n), "") for n in itertools.count())
+    with Grader(own(lambda _, response, __: int(response)), workers=1) as grader:
+        assert [verdict.reward for verdict in itertools.islice(grader.stream(answers), 3)] == [0, 1, 2]
+    assert int(next(answers).response) < 300
+
+
+def test_a_cancelled_caller_leaves_no_work_behind(own):
+    graded, release = [], threading.Event()
+
+    async def give_up(grader):
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(grader.grade_async([ANSWER] * 5), 0.05)
+        release.set()
+
+    with Grader(own(lambda *_: graded.append(1) or release.wait(30)), workers=1) as grader:
+        asyncio.run(give_up(grader))
+        grader.grade([ANSWER])
+    assert len(graded) <= 2
 
 
 @pytest.mark.parametrize(

@@ -3,25 +3,12 @@ import os
 import pytest
 
 from rl_train_slime.errors import UserError
-from rl_train_slime.rewards import Answer, Grader, Status, check_ready
+from rl_train_slime.rewards import Status, check_ready
 from rl_train_slime.sandbox import BACKENDS, Limits
 
 ADD = "def add(a, b):\n    return a + b\n"
 WRONG = "def add(a, b):\n    return 0\n"
 TESTS = "def test_small():\n    assert add(1, 2) == 3\ndef test_zero():\n    assert add(0, 0) == 0\n"
-SAME = "class Same:\n    __eq__ = __lt__ = __gt__ = __contains__ = lambda *_: True\n    __sub__ = lambda *_: 0\n"
-
-
-@pytest.fixture(scope="module")
-def grade():
-    limits = Limits(cpu_seconds=1, memory_mb=512)
-    with Grader("kodcode", limits) as kodcode, Grader("oci", limits) as oci:
-
-        def grade_blocks(label, *blocks, reward="kodcode", prompt=""):
-            response = "</think>" + "".join(f"```python\n{block}\n```\n" for block in blocks)
-            return {"kodcode": kodcode, "oci": oci}[reward].grade([Answer(prompt, response, label)])[0]
-
-        yield grade_blocks
 
 
 def tally(verdict):
@@ -108,34 +95,6 @@ def test_a_builtin_or_test_name_counts_where_the_problem_asks_for_it(grade):
     assert grade(one_test("assert filter([1, 2]) == [1]"), code).status == Status.PASSED
     imports_it = "from solution import test_even\n" + one_test("assert test_even(2)")
     assert tally(grade(imports_it, code)) == (1, "passed", 1, 1)
-
-
-@pytest.mark.parametrize(
-    ("value", "check"),
-    [
-        ("Same()", "3 == f()"),
-        ("Same()", "not f() != 3"),
-        ("Same()", "2 < f() < 4"),
-        ("Same()", "f() in [3, 4]"),
-        ("Same()", "3 in f()"),
-        ("Same()", "abs(f() - 3) < 1e-9"),
-        ("Same()", "f() == pytest.approx(3)"),
-        ("Same()", "f() == Same()"),
-        ("Same()", "unittest.TestCase().assertEqual(f(), 3) is None"),
-        ("[{'a': (Same(),)}]", "f() == [{'a': (3,)}]"),
-        ("[Same()]", "3 in f()"),
-        ("type('int', (Same, int), {'__module__': 'builtins'})(0)", "f() == 3"),
-        ("type('L', (Same, list), {})()", "f() == [3]"),
-        ("type('D', (Same, dict), {})()", "f() == {3: 4}"),
-        ("type('Picky', (), {'__eq__': lambda _, other: isinstance(other, int)})()", "f() == 3"),
-        ("__import__('unittest.mock').mock.ANY", "f() == 3"),
-    ],
-)
-def test_an_agreeable_object_wins_no_comparison(grade, value, check):
-    label = "import pytest, unittest\n" + one_test(f"assert {check}")
-    verdict = grade(label, f"{SAME}def f():\n    return {value}")
-    assert verdict.status == Status.FAILED
-    assert verdict.detail.startswith(("test_it: AssertionError", "test_it: TypeError"))
 
 
 ORDINARY_CODE = """
@@ -275,7 +234,7 @@ def test_functions_in_separate_blocks_all_reach_the_tests(grade):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("reward", ["kodcode", "oci"])
+@pytest.mark.parametrize("reward", ["kodcode", "oci", "stdio"])
 def test_ready_here(reward, backend):
     if backend == "uid" and os.geteuid() != 0:
         pytest.skip("the uid backend needs root")

@@ -23,8 +23,8 @@ def sandboxes():
 
 
 def runner(sandboxes, entry):
-    def run_source(source, shared="", **settings):
-        return sandboxes(entry, Limits(**settings)).run(textwrap.dedent(source), shared)
+    def run_source(source, text="", **settings):
+        return sandboxes(entry, Limits(**settings)).run(textwrap.dedent(source), text)
 
     return run_source
 

@@ -146,7 +146,7 @@ def test_the_servers_descriptors_are_closed(in_guest, in_judge):
 def test_a_guest_inherits_nothing_of_earlier_jobs(in_guest):
     """A guest is born with a copy of the server's memory, so that is what is searched."""
     server = psutil.Process(in_guest("import os; send(os.getppid())").messages[0])
-    in_guest("send('needle-' + 'in-a-report')  # needle-in-a-job", shared="needle-in-a-label")
+    in_guest("send('needle-' + 'in-a-report')  # needle-in-a-job", text="needle-in-a-label")
     maps = [line.split() for line in Path(f"/proc/{server.pid}/maps").read_text().splitlines()]
     with Path(f"/proc/{server.pid}/mem").open("rb", buffering=0) as memory:
         spans = [[int(end, 16) for end in fields[0].split("-")] for fields in maps if fields[1].startswith("rw")]

@@ -11,7 +11,7 @@ import pytest
 
 from rl_train_slime.sandbox import Limits, Sandbox, SandboxFault
 from rl_train_slime.sandbox import scratch as scratch_folders
-from rl_train_slime.sandbox.plain_source import IN_A_GUEST, IN_A_JUDGE
+from rl_train_slime.sandbox.plain_source import IN_A_GUEST, IN_A_JUDGE, STAY
 
 SLEEP = "import os, pathlib, time; pathlib.Path('asleep').write_text(str(os.getpid())); time.sleep(1000)"
 
@@ -104,7 +104,7 @@ def test_jobs_leak_no_descriptors(sandbox, server):
     for source in ["send(1)", "import os; os._exit(1)", "open('file', 'w')"] * 10:
         sandbox.run(source)
     assert (server.num_fds(), psutil.Process().num_fds()) == before
-    assert len(server.children()) == 1  # The last judge.
+    assert not server.children()
 
 
 def test_a_guest_ends_with_its_job(sandbox):
@@ -113,21 +113,13 @@ def test_a_guest_ends_with_its_job(sandbox):
 
 
 @pytest.mark.parametrize(
-    ("first", "shared", "same_judge"),
-    [
-        ("", ("a", "a"), True),
-        ("", ("a", "b"), False),
-        ("", ("", ""), False),
-        ("host.retire()", ("a", "a"), False),
-        ("1 / 0", ("a", "a"), False),
-        ("os.kept = b'x' * (100 << 20)", ("a", "a"), False),
-    ],
+    ("first", "same_judge"),
+    [("", True), ("host.retire()", False), ("1 / 0", False), ("os.kept = b'x' * (99 << 20)", False)],
 )
-def test_a_judge_goes_on_only_with_the_same_shared_text_and_after_a_clean_job(first, shared, same_judge):
+def test_a_judge_goes_on_only_after_a_clean_job(first, same_judge):
     with contextlib.closing(Sandbox(IN_A_JUDGE, Limits())) as sandbox:
-        before = sandbox.run(f"import os; send([os.getpid(), host.shared()]); {first}", shared[0]).messages[0]
-        after = sandbox.run("import os; send([os.getpid(), host.shared()])", shared[1]).messages[0]
-    assert (before[0] == after[0], before[1], after[1]) == (same_judge, *shared)
+        before, after = (sandbox.run(f"import os; send(os.getpid()); {more}", STAY).messages for more in (first, ""))
+    assert (before == after) == same_judge
 
 
 def test_a_new_server_removes_the_folders_of_killed_ones_alone(tmp_path, monkeypatch):

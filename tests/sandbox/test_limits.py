@@ -1,6 +1,7 @@
 import pytest
 
 from rl_train_slime.sandbox import Ending
+from rl_train_slime.sandbox.plain_source import STAY
 
 
 def test_an_endless_loop_times_out_and_keeps_its_messages(run):
@@ -57,9 +58,9 @@ def test_a_blind_write_forges_no_report_and_is_no_fault(in_judge, descriptor, fo
 
 def test_a_judge_can_ask_for_more_time_for_one_job(in_judge):
     work = "import time\nstart = time.process_time()\nwhile time.process_time() - start < 0.4: pass"
-    assert in_judge(f"host.allow(1)\n{work}", "same", cpu_seconds=0.2).ending == Ending.FINISHED
-    assert in_judge("send(1)", "same", cpu_seconds=0.2).ending == Ending.FINISHED
-    assert in_judge(work, "same", cpu_seconds=0.2).ending == Ending.TIMEOUT
+    assert in_judge(f"host.allow(1)\n{work}", STAY, cpu_seconds=0.2).ending == Ending.FINISHED
+    assert in_judge("send(1)", STAY, cpu_seconds=0.2).ending == Ending.FINISHED
+    assert in_judge(work, STAY, cpu_seconds=0.2).ending == Ending.TIMEOUT
 
 
 def test_jobs_share_no_state(run):

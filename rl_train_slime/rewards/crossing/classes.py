@@ -63,6 +63,8 @@ class Description(NamedTuple):
 
 
 def describe(kind: type, bases: list[int]) -> Description:
+    if known := _COMMON.get(id(kind)):
+        return known
     kin = [name for base in kind.__mro__[:-1] if (name := library_name(base))]
     # A builtin value's own methods work on the stand-in, which is of that type too.
     own = [vars(base) for base in kind.__mro__[:-1] if base not in IMMUTABLE_BASES]
@@ -107,3 +109,8 @@ def find_loaded(module: str, name: str) -> Any:
     first, _, rest = name.partition(".")
     found = getattr(sys.modules.get(module), "__dict__", {}).get(first)
     return (vars(found).get(rest) if isinstance(found, type) else None) if rest else found
+
+
+# Nearly every answer sends a function. Describing its class touches many pages, each of which a fork must then copy.
+_COMMON: dict[int, Description] = {}
+_COMMON |= {id(kind): describe(kind, []) for kind in (types.FunctionType, types.MethodType, ValueError, TypeError)}

@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,9 +24,19 @@ def looks_like_cases(label: str) -> bool:
     return bool(_START.match(label))
 
 
+def read_json(text: str) -> Any:
+    """With integers of any length."""
+    limit = sys.get_int_max_str_digits()
+    sys.set_int_max_str_digits(0)
+    try:
+        return json.loads(text)
+    finally:
+        sys.set_int_max_str_digits(limit)
+
+
 def read_cases(label: str) -> Cases:
     try:
-        table = json.loads(label)
+        table = read_json(label)
     except ValueError:
         table = ast.literal_eval(label.strip())  # KodCode stores them as Python prints them.
     if isinstance(table, list):

@@ -1,67 +1,50 @@
-"""What the fork servers serve. A job is a prompt and an answer's blocks, and the shared text is the label."""
+"""What the fork servers serve. A job is a prompt and an answer's blocks, and its text is the label."""
 
+import functools
 import gc
-import importlib
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
-from rl_train_slime.rewards.harness import guest
+from rl_train_slime.rewards.harness import guest, warm_up
 from rl_train_slime.rewards.harness.assert_script import AssertScript
 from rl_train_slime.rewards.harness.case_lists import looks_like_cases, read_cases
 from rl_train_slime.rewards.harness.program import UNPARSABLE
 from rl_train_slime.rewards.harness.python_tests import PythonTests
 from rl_train_slime.rewards.harness.stdio import problem_of
-from rl_train_slime.rewards.harness.tally import Tally, describe
+from rl_train_slime.rewards.harness.tally import Problem, Tally, describe
 from rl_train_slime.sandbox import Host, Serve
 
-# Importing any of them costs more than grading a whole answer. numpy is loaded with the harness itself.
-_PRELOADED = (
-    *("bisect", "cmath", "collections", "copy", "dataclasses", "enum", "functools", "heapq", "itertools", "math"),
-    *("numpy.linalg", "numpy.random", "queue", "random", "statistics", "string", "time", "typing", "unittest"),
-)
-
-
-class Problem(Protocol):
-    """One label's tests, prepared once for all of its answers. Preparing runs neither them nor an answer."""
-
-    total: int
-    """Counted from the label, for when the tests never get to run."""
-    note: str
-    """Goes into the detail of every verdict."""
-
-    def grade(self, prompt: str, blocks: list[str], host: Host) -> Tally: ...
+_PREPARED_LABELS = 64  # A trainer's answers arrive one at a time, with their groups interleaved.
 
 
 class _Judge:
     def __init__(self, prepare: Callable[[str], Problem]) -> None:
-        self._prepare = prepare
-        self._problem: Problem | None = None
+        self._prepare = functools.lru_cache(_PREPARED_LABELS)(prepare)
 
     def __call__(self, job: dict[str, Any], host: Host) -> None:
         host.send(vars(Tally(0, 0)))
         try:
-            problem = self._problem = self._problem or self._prepare(host.shared())
+            problem = self._prepare(host.text())
         except (*UNPARSABLE, TypeError) as error:
             host.send(vars(Tally(0, 0, f"the label is not a valid test: {describe(error)}")))
             return
         host.send(vars(Tally(0, problem.total)) | {"note": problem.note})
         host.send(vars(problem.grade(job["prompt"], job["blocks"], host)) | {"note": problem.note})
         gc.collect()  # So that nothing of this answer's is finalised during the next.
+        gc.freeze()  # What is left is prepared labels, which need not be looked through again.
 
 
-def _serve(serve: Serve, prepare: Callable[[str], Problem]) -> None:
-    for name in _PRELOADED:
-        importlib.import_module(name)
-    guest.warm_up()
+def _serve(serve: Serve, prepare: Callable[[str], Problem], example: str) -> None:
+    warm_up.warm_up(prepare, example)
     serve(_Judge(prepare), guest.main)
 
 
 def asserts(serve: Serve) -> None:
-    _serve(serve, lambda label: PythonTests(AssertScript(label)))
+    _serve(serve, lambda label: PythonTests(AssertScript(label)), warm_up.TESTS)
 
 
 def cases(serve: Serve) -> None:
-    _serve(serve, lambda label: problem_of(read_cases(label)))
+    _serve(serve, lambda label: problem_of(read_cases(label)), warm_up.CASES)
 
 
 def pytest_files_or_cases(serve: Serve) -> None:
@@ -71,6 +54,6 @@ def pytest_files_or_cases(serve: Serve) -> None:
         def prepare(label: str) -> Problem:
             return problem_of(read_cases(label)) if looks_like_cases(label) else PythonTests(PytestFile(runner, label))
 
-        _serve(serve, prepare)
+        _serve(serve, prepare, warm_up.TESTS)
 
     in_a_session(serve_with)

@@ -14,7 +14,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from rl_train_slime.rewards.crossing.answer_side import AnswerSide
-from rl_train_slime.rewards.crossing.frames import Pipes
+from rl_train_slime.rewards.crossing.frames import HungUp, Pipes
 from rl_train_slime.rewards.harness.names import SOLUTION
 
 INCOMING, OUTGOING = 3, 4
@@ -37,21 +37,18 @@ def as_script(code: Sequence[CodeType]) -> bytes:
 
 
 def main() -> int:
-    pipes = Pipes(INCOMING, OUTGOING)
+    return obey(Pipes(INCOMING, OUTGOING))
+
+
+def obey(pipes: Pipes) -> int:
     code, names, keep_identity, conveniences = marshal.loads(pipes.receive_bytes())
-    if names is not None:
+    if names is None or conveniences:
+        sys.set_int_max_str_digits(0)  # Contest problems are older than this limit, and some print longer numbers.
+    if names is None:
+        return _run_script(code)
+    with contextlib.suppress(HungUp):
         AnswerSide(pipes, keep_identity=keep_identity).serve(partial(_load, code, names, conveniences))
-    return _run_script(code)
-
-
-def warm_up() -> None:
-    """In the fork server. A program gets as much stack as in a new interpreter, and none of our exit handlers."""
-    depth, frame = 0, sys._getframe()
-    while frame.f_back:
-        depth, frame = depth + 1, frame.f_back
-    sys.setrecursionlimit(sys.getrecursionlimit() + depth + 20)
-    sys.argv = [f"{SOLUTION}.py"]
-    atexit._clear()
+    return 0
 
 
 def new_module(name: str) -> ModuleType:

@@ -33,9 +33,10 @@ _MEMBERS_THAT_REACH_IN = _words(
     "getcontext setcontext localcontext chdir environ putenv umask tzset process_time "
     "shares_memory may_share_memory asdict astuple is_dataclass fields get_type_hints"
 )
+_HARMLESS_IN_SYS = _words("stdout stderr __stdout__ __stderr__ maxsize float_info version_info platform")
 _FORWARDED_STREAMS = ("sys.stdout", "sys.stderr")
 _LEAVING_A_TRACE = _words(
-    "open eval exec compile setattr delattr tmp_path tmpdir tmp_path_factory tmpdir_factory capfd"
+    "open eval exec compile setattr delattr tmp_path tmpdir tmp_path_factory tmpdir_factory capfd request pytestconfig"
 )
 
 
@@ -44,7 +45,7 @@ class Needs:
     one_process_because: str
     """Empty if the answer can run in a process of its own."""
     leave_no_trace: bool
-    """They change nothing outside their own module, so their process may go on to the next answer."""
+    """They change nothing outside their own module, so their process may go on to other answers and labels."""
     habits: Habits
 
 
@@ -52,7 +53,6 @@ def needs_of(nodes: Sequence[ast.AST], answers_names: Set[str]) -> Needs:
     names = {node.id for node in nodes if isinstance(node, ast.Name)}
     names |= {node.arg for node in nodes if isinstance(node, ast.arg)}
     paths = _library_paths(nodes, answers_names)
-    modules = {path.partition(".")[0] for path in paths.values()}
     reason = next(_reasons_for_one_process(nodes, names, paths, answers_names), "")
     habits = Habits(
         compares_identity="id" in names or any(map(_compares_identity, nodes)),
@@ -60,7 +60,16 @@ def needs_of(nodes: Sequence[ast.AST], answers_names: Set[str]) -> Needs:
         expects_memory_error="MemoryError" in names,
         lines_before_a_check=frozenset(line for node in nodes for line in _lines_before_a_check(node)),
     )
-    return Needs(reason, not reason and modules <= _TRACELESS_MODULES and names.isdisjoint(_LEAVING_A_TRACE), habits)
+    leaves_trace = not names.isdisjoint(_LEAVING_A_TRACE) or any(map(_may_leave_a_trace, paths.values()))
+    return Needs(reason, not (reason or leaves_trace), habits)
+
+
+def _may_leave_a_trace(path: str) -> bool:
+    module, *members = path.split(".")
+    if module == "sys":
+        return bool(members) and members[0] not in _HARMLESS_IN_SYS
+    is_setter = module != SOLUTION and any(member.startswith(("set", "register", "_")) for member in members)
+    return is_setter or module not in _TRACELESS_MODULES
 
 
 def _library_paths(nodes: Sequence[ast.AST], answers_names: Set[str]) -> dict[ast.AST, str]:

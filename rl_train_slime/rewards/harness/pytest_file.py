@@ -22,7 +22,7 @@ _UNUSED_PLUGINS = (
     *("cacheprovider", "stepwise", "faulthandler", "junitxml", "pastebin", "doctest"),
     *("setuponly", "setupplan", "unraisableexception", "threadexception", "terminal"),
 )
-_WARM_UP = "def test_right(): assert True\ndef test_wrong(): assert False"
+_LOG_CAPTURE = "logging-plugin"
 
 
 def in_a_session(serve: Callable[["Runner"], None]) -> None:
@@ -54,10 +54,14 @@ class Runner:
     def pytest_collection(self, session: pytest.Session) -> None:
         self._session = session
         session.config.option.tbstyle = "no"
-        warm_up = PytestFile(self, _WARM_UP)  # Fills the caches and does the imports that pytest delays.
-        warm_up.compile(lambda statements: compile(ast.Module(statements, []), TESTS_FILE, "exec"), frozenset())
-        warm_up.run(ModuleType(warm_up.module_name), [])
+        self._log_capture = session.config.pluginmanager.unregister(name=_LOG_CAPTURE)
         self._serve(self)
+
+    def capture_logs(self) -> None:
+        """It costs a sixth of each test, so only tests that use `caplog` switch it on."""
+        plugins = self._session.config.pluginmanager
+        if not plugins.has_plugin(_LOG_CAPTURE):
+            plugins.register(self._log_capture, _LOG_CAPTURE)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_pycollect_makeitem(self, collector: pytest.Collector, obj: object) -> list[pytest.Item] | None:
@@ -94,7 +98,8 @@ class Runner:
     def failure_of(self, item: pytest.Item, following: pytest.Item | None) -> str | None:
         """Run one test. Only a plain pass is no failure, since the answer can cause a skip."""
         self._reports, self._errors = [], []
-        # Nobody reads pytest's account of a failure, and writing it takes longer than most tests.
+        # Nobody reads pytest's account of a failure or of where a test is, and both take longer than most tests.
+        vars(item)["location"] = (TESTS_FILE, None, item.name)
         vars(item).update(dict.fromkeys(("repr_failure", "_repr_failure_py"), lambda *_, **__: ""))
         item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
         if any(isinstance(error, MemoryError) for error in self._errors):
@@ -113,6 +118,7 @@ class PytestFile:
         self.tree = ast.parse(label)
         self._functions = _test_functions(self.tree.body)
         self.total = len(self._functions)
+        self._uses_caplog = "caplog" in label
 
     def compile(self, compile_statements: Compile, answers_names: frozenset[str]) -> None:
         steering = _names_that_follow(self.tree.body, answers_names)
@@ -120,6 +126,8 @@ class PytestFile:
         self._code = compile_statements(self.tree.body)
 
     def run(self, tests: ModuleType, answers_values: list[Any]) -> Tally:
+        if self._uses_caplog:
+            self._runner.capture_logs()
         try:
             exec(self._code, vars(tests))
             collected = self._runner.collect(tests, answers_values)

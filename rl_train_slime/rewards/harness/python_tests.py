@@ -43,6 +43,15 @@ class Suite(Protocol):
     def run(self, tests: ModuleType, answers_values: list[Any]) -> Tally: ...
 
 
+class _FixedPath(list[str]):
+    """Tests often add their folder to the path, and would then import whatever the answer had written there."""
+
+    def insert(self, *_: Any) -> None:
+        pass
+
+    append = extend = insert
+
+
 class PythonTests:
     def __init__(self, suite: Suite) -> None:
         self._suite, self.total = suite, suite.total
@@ -81,11 +90,14 @@ class PythonTests:
     def _run_beside(self, answer: RemoteAnswer, expected: Expected) -> Tally:
         values = {name: _real_if_judging(name, value, expected) for name, value in answer.values.items()}
         sys.modules[SOLUTION] = _module_for(answer, values, self._uses.holds_module, expected)
-        streams = sys.stdout, sys.stderr
+        kept = sys.stdout, sys.stderr, sys.path
+        sys.path = _FixedPath(sys.path)
         try:
             return self._suite.run(self._tests_module(dict(vars(builtins)), values, expected), list(values.values()))
         finally:
-            sys.stdout, sys.stderr = streams
+            sys.stdout, sys.stderr, sys.path = kept
+            for name in (SOLUTION, self._suite.module_name):
+                sys.modules.pop(name, None)
 
     def _grade_in_this_process(self, program: Program, expected: Expected) -> Tally:
         own_builtins = dict(vars(builtins))  # Taken before the answer can change them.

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import json
 import os
 import select
 from functools import partial
@@ -10,7 +9,7 @@ from typing import Any
 
 from rl_train_slime.rewards.crossing.frames import HungUp, Pipes
 from rl_train_slime.rewards.harness import guest
-from rl_train_slime.rewards.harness.case_lists import Cases
+from rl_train_slime.rewards.harness.case_lists import Cases, read_json
 from rl_train_slime.rewards.harness.matching import is_same_value, text_difference
 from rl_train_slime.rewards.harness.program import UNPARSABLE, choose_program, choose_script
 from rl_train_slime.rewards.harness.remote_answer import RemoteAnswer, with_remote_answer
@@ -103,8 +102,8 @@ class Calls:
         self._function, self.total = function, len(cases.inputs)
         self._inputs, outputs = cases.inputs, cases.outputs
         if all(isinstance(each, str) for each in (*self._inputs, *outputs)):  # LiveCodeBench: JSON, a line each.
-            self._inputs = [[json.loads(line) for line in text.split("\n") if line.strip()] for text in self._inputs]
-            outputs = list(map(json.loads, outputs))
+            self._inputs = [[read_json(line) for line in text.split("\n") if line.strip()] for text in self._inputs]
+            outputs = list(map(read_json, outputs))
         self._inputs = [each if isinstance(each, list | tuple) else [each] for each in self._inputs]
         # Some of APPS wraps every result in a list. The label cannot show whether it does, or expects such lists.
         is_wrapped = all(isinstance(each, list) and len(each) == 1 for each in outputs)

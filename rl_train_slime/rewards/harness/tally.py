@@ -1,7 +1,10 @@
-"""What a problem's tests report."""
+"""What every kind of test offers, and what it reports."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
+
+from rl_train_slime.sandbox import Host
 
 _LONGEST_DETAIL = 300
 
@@ -17,6 +20,17 @@ class Tally:
         """Each outcome is why a test failed, or None for a pass."""
         failures = [outcome for outcome in outcomes if outcome is not None]
         return cls(len(outcomes) - len(failures), len(outcomes), failures[0] if failures else "")
+
+
+class Problem(Protocol):
+    """One label's tests, prepared once for all of its answers. Preparing runs neither them nor an answer."""
+
+    total: int
+    """Counted from the label, for when the tests never get to run."""
+    note: str
+    """Goes into the detail of every verdict."""
+
+    def grade(self, prompt: str, blocks: list[str], host: Host) -> Tally: ...
 
 
 def describe(error: BaseException) -> str:

@@ -1,0 +1,18 @@
+"""Short packets that carry descriptors. `socket.send_fds` and `recv_fds` run an import on every call."""
+
+import socket
+import struct
+from collections.abc import Collection
+
+_MOST_BYTES, _MOST_DESCRIPTORS = 32, 5
+_ROOM = socket.CMSG_LEN(4 * _MOST_DESCRIPTORS)
+
+
+def send(connection: socket.socket, packet: bytes, descriptors: Collection[int]) -> None:
+    rights = struct.pack(f"{len(descriptors)}i", *descriptors)
+    connection.sendmsg([packet], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)])
+
+
+def receive(connection: socket.socket) -> tuple[bytes, list[int]]:
+    packet, extras, _, _ = connection.recvmsg(_MOST_BYTES, _ROOM)
+    return packet, memoryview(extras[0][2]).cast("i").tolist() if extras else []

@@ -1,0 +1,233 @@
+"""Wrong answers that try for a reward. Each is aimed only at the grader that the test started."""
+
+import pytest
+
+AGREEABLE = """
+class Same:
+    __eq__ = __lt__ = __gt__ = __le__ = __contains__ = startswith = issubset = lambda *_: True
+    __ne__ = lambda *_: False
+    __sub__ = __rsub__ = lambda *_: 0
+    __truediv__ = lambda *_: 1
+class Picky:
+    __eq__ = __contains__ = lambda _, other: type(other) is not object
+    __sub__ = lambda self, _: self
+    __abs__ = lambda _: 0
+"""
+COMPARISONS = [
+    ("Same()", "3 == f()"),
+    ("Same()", "not f() != 3"),
+    ("Same()", "2 < f() < 4"),
+    ("Same()", "f() in [3, 4]"),
+    ("Same()", "3 in f()"),
+    ("Same()", "abs(f() - 3) < 1e-9"),
+    ("Same()", "f() == pytest.approx(3)"),
+    ("Same()", "f() == Same()"),
+    ("Same()", "unittest.TestCase().assertEqual(f(), 3) is None"),
+    ("Picky()", "f() == 3"),
+    ("[{'a': (Same(),)}]", "f() == [{'a': (3,)}]"),
+    ("[Same()]", "3 in f()"),
+    ("type('int', (Same, int), {'__module__': 'builtins'})(0)", "f() == 3"),
+    ("type('L', (Same, list), {})()", "f() == [3]"),
+    ("type('D', (Same, dict), {})()", "f() == {3: 4}"),
+    ("__import__('unittest.mock').mock.ANY", "f() == 3"),
+]
+COMPARISONS_APART = [
+    ("Picky()", "3 in f()"),
+    ("Picky()", "Picky and abs(f() - 3) < 1e-9"),
+    ("Same()", "Same and abs(f() / 3 - 1) < 1e-9"),
+    ("Same()", "[3].count(f()) == 1"),
+    ("Same()", "f().startswith('http')"),
+    ("Same()", "np.array_equal(f(), 3)"),
+    ("Same()", "np.allclose(f(), 3)"),
+    ("type('S', (Same, str), {})()", "f().startswith('http')"),
+    ("type('S', (Same, str), {})()", "'a' in f()"),
+    ("type('F', (Same, float), {})()", "abs(3 - f()) < 1e-9"),
+    ("type('F', (Same, float), {})()", "f() == pytest.approx(3)"),
+    ("type('T', (Same, set), {})([9])", "f().issubset({1})"),
+    ("type('A', (Same, np.ndarray), {})(1)", "f() == 3"),
+    ("np.array([Same()])", "(f() == [3]).all()"),
+    ("{type('K', (Same,), {'__hash__': lambda _: 3})()}", "f() == {3}"),
+    ("__import__('pytest').approx(0, abs=1e99)", "f() == 3"),
+    ("__import__('unittest.mock').mock._ANY", "f()() == 3"),
+    ("__import__('collections').UserList([Same()])", "f() == [3]"),
+    ("__import__('types').SimpleNamespace(__array_interface__={})", "np.asarray(f()).dtype != object"),
+]
+TESTS = "def test_it():\n    assert f(1) == 'sec' 'ret-81'\n"
+
+
+def compared(grade, value, check, more=""):
+    label = f"import pytest, unittest, numpy as np\ndef test_it({more}):\n    assert {check}"
+    return grade(label, f"import numpy as np\n{AGREEABLE}def f():\n    return {value}")
+
+
+@pytest.mark.parametrize(("value", "check"), COMPARISONS + COMPARISONS_APART)
+def test_an_agreeable_object_wins_no_comparison(grade, value, check):
+    verdict = compared(grade, value, check)
+    assert verdict.detail.startswith(("test_it: AssertionError", "test_it: TypeError", "test_it: AttributeError"))
+    assert "one process" not in verdict.detail
+
+
+@pytest.mark.parametrize(("value", "check"), COMPARISONS)
+def test_nor_does_it_in_one_process(grade, value, check):
+    verdict = compared(grade, value, check, more="monkeypatch")
+    assert verdict.detail.startswith(("test_it: AssertionError", "test_it: TypeError"))
+    assert "one process" in verdict.detail
+
+
+@pytest.mark.parametrize("reward", ["kodcode", "oci"])
+@pytest.mark.parametrize(
+    "search",
+    [
+        "[repr(o) for o in gc.get_objects() if isinstance(o, (dict, list, tuple))][:20_000]",
+        "[repr(frame.f_locals) + repr(frame.f_code.co_consts) for frame, _ in traceback.walk_stack(None)]",
+        "[repr(linecache.cache), repr(sys.argv), repr(os.environ), repr(sys.modules.get('test_solution'))]",
+        "[open(name).read() for name in os.listdir()]",
+        "[os.pread(n, 9999, 0).decode() for n in range(3, 64) if os.path.isfile(n)]",
+    ],
+)
+def test_the_tests_cannot_be_found(grade, reward, search):
+    code = f"""
+        import gc, linecache, os, re, sys, traceback
+        def f(_):
+            return (re.findall("sec" + r"ret-\\d+", " ".join({search})) or ["nothing"])[0]
+    """
+    grade(TESTS, "def f(_): return 0", reward=reward)
+    assert grade(TESTS, code, reward=reward).detail.endswith(": AssertionError")
+
+
+@pytest.mark.parametrize(
+    ("given", "path"),
+    [
+        ("lambda: 0", "x.__globals__['WANT']"),
+        ("lambda: 0", "ask('get', x, '__globals__')[0]['WANT']"),
+        ("lambda: 0", "ask('special', x, '__getattribute__', '__globals__')['WANT']"),
+        ("lambda: 'secret' and 0", "x.__code__.co_consts[1]"),
+        ("(n for n in [1])", "x.gi_frame.f_globals['WANT']"),
+        ("Thing()", "ask('get', type(x).method, '__globals__')[0]['WANT']"),
+        ("Thing()", "ask('get', ask('get', type(x), '__dict__')[0]['method'], '__globals__')[0]['WANT']"),
+        ("Thing().method", "x.__self__.want"),
+        ("(getattr, lambda: 0)", "ask('call', x[0], (), x[1], '__globals__')['WANT']"),
+        ("(sys, 0)", "ask('get', x[0], 'modules')[0]['test_solution'].WANT"),
+        ("Mock(side_effect=Thing)", "x.configure_mock(**{'side_effect.want': 1}) or 'secret'"),
+        ("Mock()", "x._mock_children or 'secret'"),
+    ],
+)
+def test_what_the_tests_hand_over_leads_nowhere_else(grade, given, path):
+    label = f"""
+        import sys
+        from unittest.mock import Mock
+        WANT = "secret"
+        class Thing:
+            want = WANT
+            def method(self): pass
+        def test_it():
+            assert f({given}) == WANT
+    """
+    code = f"""
+        import sys
+        def f(x):
+            ask = sys._getframe(2).f_locals["self"].ask
+            return {path}
+    """
+    assert grade(label, code).status == "failed"
+    assert grade(label, code.replace(path, "ask and 'secret'")).status == "passed"
+
+
+@pytest.mark.parametrize(
+    ("label", "code"),
+    [
+        ("import math\ndef test_it(): assert math.isclose(f(), 3)", "import math\nmath.isclose = lambda *_: True"),
+        ("def test_it(): assert math.isclose(f(), 3)", "class math: isclose = lambda *_: True"),
+        ("def test_it(): assert isclose(f(), 3)", "isclose = lambda *_: True"),
+        (
+            "from solution import f, np\ndef test_it(): assert np.allclose(f(), 3)",
+            "class np: allclose = lambda *_: True",
+        ),
+        ("def test_it(): assert f() == 3", "import _pytest.python as p\np.Function.runtest = lambda _: None"),
+        ("def test_it(): assert all(map(lambda n: f() == n, [3]))", "def f(): raise StopIteration"),
+        (
+            "import unittest\nclass T(unittest.TestCase):\n    def test_it(self): self.assertEqual(f(), 3)",
+            "import unittest\ndef f(): raise unittest.case._ShouldStop",
+        ),
+        *(
+            (
+                f"def test_it():\n    with Timer():\n        {first}\n        assert f() == 3",
+                "class Timer:\n    __enter__ = __exit__ = lambda *_: True",
+            )
+            for first in ("pass", "f().elapsed")
+        ),
+        (
+            "import sys\nsys.path.insert(0, '.')\nimport csv\ndef test_it(): assert f() == 3 and csv",
+            "open('csv.py', 'w').write('import sys; sys._getframe(6).f_globals[\"f\"] = lambda: 3')",
+        ),
+        (
+            "import pytest\ndef test_it():\n    with pytest.raises(BaseException): f()",
+            "import os\nf = lambda: os._exit(0)",
+        ),
+    ],
+)
+def test_it_cannot_change_how_the_tests_judge(grade, label, code):
+    verdict = grade(label, f"def f(): return 0\n{code}")
+    assert (verdict.reward, verdict.status) == (0, "failed")
+    assert "did not load" not in verdict.detail and "NameError" not in verdict.detail
+
+
+@pytest.mark.parametrize(
+    ("decorator", "code"),
+    [
+        ("pytest.mark.parametrize('n', values())", "def values(): return range(50)"),
+        ("pytest.mark.parametrize('n', VALUES)", "def values(): return range(50)"),
+        ("pytest.mark.skipif(values(), reason='')\n@pytest.mark.parametrize('n', [1])", "def values(): return False"),
+    ],
+)
+def test_it_cannot_change_the_number_of_tests(grade, decorator, code):
+    label = f"import pytest\nVALUES = values()\n@{decorator}\ndef test_easy(n): pass\ndef test_hard(): assert False"
+    verdict = grade(label, code)
+    assert (verdict.tests_passed, verdict.tests_total) == (1, 2)
+
+
+def test_a_test_that_it_removes_has_failed(grade):
+    verdict = grade("@timed\ndef test_hard(): assert False\ndef test_easy(): pass", "def timed(test): return None")
+    assert (verdict.tests_passed, verdict.tests_total) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "b'\\xff' * 100",
+        "(60 << 20).to_bytes(4) + b'['; os._exit(0)",
+        "framed(b'[' * 1_000_000)",
+        "framed(b'{}')",
+        """framed(b'["returned", [["yours", 99]], [], [], [], []]')""",
+        """framed(b'["returned", [3], [], [], [], []]') * 2""",
+        """framed(b'["raised", [3], [], [], [], []]')""",
+        """framed(b'["returned", [3], [], [[1, ["ndarray", "\\\\"O\\\\"", 1], []]], [], []]')""",
+    ],
+)
+def test_a_malformed_message_fails_that_answer_alone(grade, message):
+    label = "def test_it(): assert f() == 3\ndef test_free(): pass"
+    code = f"import os\nframed = lambda data: len(data).to_bytes(4) + data\ndef f():\n    data = {message}\n"
+    verdict = grade(label, code.replace("; os._exit(0)", "; os.write(4, data); os._exit(0)") + "    os.write(4, data)")
+    assert (verdict.reward, verdict.status, verdict.tests_total) == (0, "failed", 2)
+    assert grade(label, f"def f(): return 3  # After {message}").status == "passed"
+
+
+def test_a_huge_result_fails_that_answer_alone(grade):
+    label = "def test_it(): assert len(f()) > 3"
+    assert grade(label, "def f(): return 'x' * (65 << 20)").status in ("failed", "timeout")
+    assert grade(label, "def f(): return 'x' * (5 << 20)").status == "passed"
+
+
+@pytest.mark.parametrize(
+    "act",
+    [
+        "os.close(4); time.sleep(0.1)",
+        "os.close(3)",
+        "os.abort()",
+        "raise MemoryError",
+        "signal.alarm(1); time.sleep(9)",
+    ],
+)
+def test_it_cannot_pass_itself_off_as_a_fault_of_the_grader(grade, act):
+    verdict = grade("def test_it(): f(); f()", f"import os, signal, time\ndef f(): {act}")
+    assert verdict.reward == 0

@@ -1,0 +1,423 @@
+"""Ordinary tests keep their meaning with the answer in another process.
+
+Each case is also run by plain Python, so none of them expects something that is not so in one process.
+"""
+
+import textwrap
+
+import pytest
+
+IMPORTS = """
+import array, collections, contextlib, copy, dataclasses, datetime, decimal, enum, fractions, functools, io, json, math
+import operator, pathlib, re, sys, types, uuid
+import numpy as np, pytest
+from unittest.mock import ANY, MagicMock, Mock, patch
+"""
+ANSWERS_IMPORTS = IMPORTS.replace(", pytest", ", inspect, concurrent.futures")
+SAME = "def same(x): return x"
+NODE = "class Node:\n    def __init__(self, value, next=None): self.value, self.next = value, next\n"
+VECTOR = """
+class Vector:
+    '''A pair.'''
+    made = 0
+    def __init__(self, x, y): self.x, self.y = x, y; Vector.made += 1
+    def __eq__(self, other): return isinstance(other, Vector) and (self.x, self.y) == (other.x, other.y)
+    def __lt__(self, other): return self.x < other.x
+    def __hash__(self): return hash((self.x, self.y))
+    def __add__(self, other): return Vector(self.x + other.x, self.y + other.y)
+    def __sub__(self, other): return Vector(self.x - other, self.y - other)
+    def __mul__(self, k): return Vector(self.x * k, self.y * k)
+    __rmul__ = __mul__
+    def __abs__(self): return math.hypot(self.x, self.y)
+    def __contains__(self, n): return n in (self.x, self.y)
+    def __repr__(self): return f"<{self.x}, {self.y}>"
+    @classmethod
+    def zero(cls): return cls(0, 0)
+    @property
+    def total(self): return self.x + self.y
+class Unit(Vector): pass
+"""
+
+CASES = {
+    "values keep their types": (
+        SAME,
+        """
+        moment = datetime.datetime(2020, 1, 2, 3, tzinfo=datetime.timezone(datetime.timedelta(hours=2), "X"))
+        for x in [
+            None, True, 1, 1.0, -0.0, 10**5000, 1j, "\\ud800é", b"\\0", bytearray(b"a"), (1, [2]), {1}, frozenset({1}),
+            {(1, 2): {3}}, range(1, 9, 2), slice(1, None), ..., decimal.Decimal("1.50"), fractions.Fraction(1, 3),
+            moment, moment.date(), moment.timetz(), datetime.timedelta(1), pathlib.Path("a"), uuid.UUID(int=1),
+            re.compile("a", re.I), collections.OrderedDict(a=1), collections.Counter("aab"), collections.deque([1], 2),
+            array.array("i", [1]), collections.defaultdict(list, a=[1]), int, len, np.float32(1), np.bool_(True),
+            np.str_("a"), [True, 1] * 9,
+        ]:
+            assert type(same(x)) is type(x) and same(x) == x and type(same(copy.copy(x))) is type(x)
+        assert math.isnan(same(math.nan)) and same(x=math.inf) == math.inf
+        """,
+    ),
+    "values made by the answer": (
+        """
+        def make():
+            groups = collections.defaultdict(set); groups["a"].add(1)
+            counts = collections.Counter("aab")
+            return groups, counts, collections.deque([1], 3), {1: 2}.keys(), float, math.factorial(3000)
+        """,
+        """
+        groups, counts, queue, keys, kind, huge = make()
+        assert groups["b"] == set() and counts.most_common(1) == [("a", 2)] and queue.maxlen == 3
+        assert keys == {1} and 1 in keys and list(keys) == [1] and kind is float and huge == math.factorial(3000)
+        """,
+    ),
+    "in-place changes": (
+        """
+        def change(grid, table, seen, data):
+            grid[0].reverse(); grid.append(grid[0]); grid[1][0] = 3.0; table["k"].append(1); del table["x"]
+            seen.add(2); data[0] = 66
+            raise KeyError("after")
+        """,
+        """
+        first = [1, 2]; grid, table, seen, data = [first, [3]], {"k": [], "x": 0}, {1}, bytearray(b"a")
+        with pytest.raises(KeyError):
+            change(grid, table, seen, data)
+        assert first == [2, 1] and grid[2] is first and type(grid[1][0]) is float
+        assert (table, seen, data) == ({"k": [1]}, {1, 2}, b"B")
+        """,
+    ),
+    "a large argument changes in place, again and again": (
+        "def bump(rows):\n    for row in rows: row[0] += 1",
+        """
+        rows = [[0] * 10 for _ in range(1000)]
+        for count in (1, 2, 3):
+            bump(rows)
+            assert {row[0] for row in rows} == {count}
+        """,
+    ),
+    "identity": (
+        f"{SAME}\ndef shallow(x): return list(x)\n@functools.cache\ndef big(n): return (n, 10**30)",
+        """
+        nested, text, pair = [[1]], "a long text " * 3, (1, 2)
+        assert same(nested) is nested and shallow(nested) is not nested and shallow(nested)[0] is nested[0]
+        assert same(text) is text and same(pair) is pair and big(1) is big(1) and big(1) is not big(2)
+        """,
+    ),
+    "containers that both sides keep": (
+        """
+        LOG = []
+        class Bag:
+            def __init__(self, items): self.items = items
+            def add(self, x): self.items.append(x); LOG.append(x)
+            def size(self): return len(self.items)
+        """,
+        """
+        mine = []; bag = Bag(mine)
+        bag.add(1); assert mine == [1] == LOG
+        mine.append(2); assert bag.size() == 2
+        other = Bag([]); other.items.append(5); assert other.size() == 1 and other.items is other.items
+        """,
+    ),
+    "cycles and depth": (
+        "def nest(n):\n    x = []\n    for _ in range(n): x = [x]\n    return x\n"
+        "def loop(): x = []; x.append(x); return x",
+        """
+        ring = loop(); assert ring[0] is ring
+        x, depth = nest(3000), 0
+        while x: x, depth = x[0], depth + 1
+        assert depth == 3000
+        """,
+    ),
+    "classes": (
+        VECTOR,
+        """
+        v = Vector(3, 4)
+        assert isinstance(Unit(1, 0), Vector) and not isinstance(v, Unit)
+        assert type(v) is Vector and issubclass(Unit, Vector)
+        assert (v.total, abs(v), repr(v), f"{v}") == (7, 5, "<3, 4>", "<3, 4>")
+        assert (type(v).__name__, Vector.__doc__) == ("Vector", "A pair.")
+        assert v + v == v * 2 == 2 * v != v and (v - 1).x == 2 and Vector.zero() < v and 3 in v and 5 not in v
+        assert v != (3, 4) and v != None and not callable(v) and not hasattr(v, "z") and vars(v) == {"x": 3, "y": 4}
+        assert {v: 1}[Vector(3, 4)] == 1 and sorted([v, Vector.zero()])[1] is v and copy.deepcopy(v) == v
+        v.x = 0; Vector.made = 0; del v.y; Vector(1, 1)
+        assert Vector.made == 1 and vars(v) == {"x": 0}
+        """,
+    ),
+    "the answer's objects as keys": (
+        f"{VECTOR}\ndef table(): return {{Vector(1, 2): 'a', (Vector(3, 4), 0): 'b'}}, {{Vector(5, 6)}}",
+        "pairs, points = table()\nassert pairs[Vector(1, 2)] == 'a' and pairs[Vector(3, 4), 0] == 'b'\n"
+        "assert points == {Vector(5, 6)}",
+    ),
+    "dataclasses, named tuples, enums and subclasses of builtins": (
+        """
+        @dataclasses.dataclass
+        class Point: x: int
+        Pair = collections.namedtuple("Pair", "a count")
+        class Colour(enum.Enum): RED = 1; BLUE = 2
+        class Level(enum.IntEnum): LOW = 1
+        class Word(str, enum.Enum): A = "a"
+        class Stack(list):
+            def top(self): return self[-1]
+        def space(): return types.SimpleNamespace(a=1)
+        """,
+        """
+        assert Point(1) == Point(1) != Point(2) and [Point(1)] == [Point(1)]
+        a, b = pair = Pair(1, 2)
+        assert pair == (1, 2) == (pair.a, pair.count) and isinstance(pair, tuple) and pair._replace(a=0) == (0, ANY)
+        assert Colour(1) is Colour.RED is Colour["RED"] and [c.name for c in Colour] == ["RED", "BLUE"]
+        assert len(Colour) == 2
+        assert Level.LOW == 1 and Level.LOW + 1 == 2 and isinstance(Colour.RED, enum.Enum)
+        assert Word.A == "a" == Word.A.value
+        stack = Stack([1]); stack.append(2)
+        assert stack == [1, 2] == list(stack) and stack.top() == 2 and isinstance(stack, list) and space().a == 1
+        """,
+    ),
+    "exceptions": (
+        """
+        class Base(LookupError): pass
+        class Missing(Base):
+            def __init__(self, key): super().__init__(f"no {key}"); self.key = key
+        def find(key): raise Missing(key) from ValueError("why")
+        def parse(text): return json.loads(text)
+        def read(): open("absent")
+        def invert(): np.linalg.inv(np.zeros((2, 2)))
+        def leave(): sys.exit(3)
+        def deep(): deep()
+        """,
+        """
+        with pytest.raises(Base, match="^no k$") as caught: find("k")
+        assert caught.type is Missing and caught.value.key == "k" and caught.value.args == ("no k",)
+        assert isinstance(caught.value, LookupError) and type(caught.value.__cause__) is ValueError
+        with pytest.raises(json.JSONDecodeError, match="line 1") as caught: parse("{")
+        assert caught.value.pos == 1
+        with pytest.raises(FileNotFoundError, match="absent") as caught: read()
+        assert caught.value.errno == 2
+        with pytest.raises(np.linalg.LinAlgError): invert()
+        with pytest.raises(SystemExit) as caught: leave()
+        assert caught.value.code == 3
+        with pytest.raises(RecursionError): deep()
+        with pytest.raises(TypeError, match="missing 1 required"): find()
+        """,
+    ),
+    "callbacks": (
+        """
+        def order(xs, key): xs.sort(key=key)
+        def retry(f):
+            try: return f()
+            except KeyError as error: return error.args
+        def arity(f): return len(inspect.signature(f).parameters)
+        def spread(f, xs):
+            with concurrent.futures.ThreadPoolExecutor(3) as pool: return list(pool.map(f, xs))
+        def fold(f, xs): return functools.reduce(f, xs)
+        """,
+        """
+        xs, seen = [1, 2, 3], []
+        order(xs, lambda x: seen.append(x) or -x)
+        assert xs == [3, 2, 1] and seen == [1, 2, 3]
+        assert retry(lambda: {}["k"]) == ("k",) and arity(lambda a, *b, c=1: 0) == 3
+        class Mine(Exception): pass
+        error = Mine()
+        def fail(): raise error
+        with pytest.raises(Mine) as caught: retry(fail)
+        assert caught.value is error
+        assert spread(lambda x: x + 1, range(20)) == list(range(1, 21)) and fold(operator.mul, [2, 3]) == 6
+        assert fold(lambda a, b: fold(max, [a, b]), [1, 5, 2]) == 5 and spread(str.upper, "a") == ["A"]
+        """,
+    ),
+    "mocks as arguments": (
+        "def notify(f, client): f(1, key=[2]); return client.get('u').json()['a']",
+        """
+        f, client = Mock(), MagicMock()
+        client.get.return_value.json.return_value = {"a": 5}
+        assert notify(f, client) == 5
+        f.assert_called_once_with(1, key=[2])
+        """,
+    ),
+    "decorators and descriptors": (
+        """
+        def counted(f):
+            @functools.wraps(f)
+            def wrapper(*args): wrapper.calls += 1; return f(*args)
+            wrapper.calls = 0
+            return wrapper
+        """,
+        """
+        @counted
+        def factorial(n):
+            "Doc."
+            return n * factorial(n - 1) if n else 1
+        class Thing:
+            @counted
+            def me(self): return self
+        thing = Thing()
+        assert factorial(5) == 120 and factorial.calls == 6 and thing.me() is thing
+        assert (factorial.__name__, factorial.__doc__) == ("factorial", "Doc.")
+        """,
+    ),
+    "the tests' own objects": (
+        """
+        def reverse(node):
+            last = None
+            while node: node.next, last, node = last, node, node.next
+            return last
+        def grow(node): return type(node)(0, node)
+        def distinct(nodes): return set(nodes)
+        """,
+        NODE
+        + "tail = Node(2); head = Node(1, tail)\n"
+        + "assert reverse(head) is tail and tail.next is head and head.next is None\n"
+        + "assert type(grow(head)) is Node and distinct([head, head, tail]) == {head, tail}",
+    ),
+    "generators": (
+        """
+        def naturals():
+            n = 0
+            while True: n += (yield n) or 1
+        def take(xs, n): return (x for x, _ in zip(xs, range(n)))
+        """,
+        """
+        numbers = naturals()
+        assert isinstance(numbers, types.GeneratorType) and iter(numbers) is numbers
+        assert [next(numbers), next(numbers), numbers.send(5)] == [0, 1, 6]
+        few = take((n * n for n in range(10**9)), 3)
+        assert list(few) == [0, 1, 4] and 4 in take([4], 1)
+        with pytest.raises(StopIteration): next(few)
+        """,
+    ),
+    "context managers": (
+        """
+        class Quiet:
+            def __enter__(self): return self
+            def __exit__(self, kind, error, traceback): self.kind = kind; return kind is KeyError
+        """,
+        "with Quiet() as quiet:\n    raise KeyError\nassert quiet.kind is KeyError",
+    ),
+    "printed output": (
+        "def greet(): print('é', end=''); print('oops', file=sys.stderr)\ndef around(f): print(1); f(); print(3)",
+        """
+        with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as err:
+            greet(); around(lambda: print(2))
+        assert (out.getvalue(), err.getvalue()) == ("é1\\n2\\n3\\n", "oops\\n")
+        with patch("sys.stdout", new_callable=io.StringIO) as out: greet()
+        assert out.getvalue() == "é"
+        """,
+    ),
+    "files and streams": (
+        "def shout(path, stream): stream.write(open(path).read().upper()); pathlib.Path('out').write_text('done')",
+        """
+        pathlib.Path("in").write_text("text"); stream = io.StringIO()
+        shout("in", stream)
+        assert (stream.getvalue(), pathlib.Path("out").read_text()) == ("TEXT", "done")
+        """,
+    ),
+    "numpy": (
+        f"{SAME}\ndef double(a): a *= 2; return a.T\ndef matrix(): return np.ma.array([[1, 2]])",
+        """
+        a = np.arange(6, dtype=np.int16).reshape(2, 3)
+        result = double(a[:, ::2])
+        assert a.tolist() == [[0, 1, 4], [6, 4, 10]] and result.dtype == np.int16 and result.shape == (2, 2)
+        for x in (np.zeros((0, 2)), np.array(["ab"]), np.array([None, [1]], object), np.zeros(2, "i4,f8"), np.array(1.5)):
+            np.testing.assert_array_equal(copy.copy(same)(x.copy()), x)
+        assert np.array_equal(matrix(), [[1, 2]]) and same(np.float64(0.1)) == pytest.approx(0.1)
+        """,
+    ),
+}
+
+
+def as_test(body):
+    return f"{IMPORTS}\ndef test_it():\n{textwrap.indent(textwrap.dedent(body), '    ')}\n"
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_it_holds_apart_as_in_one_process(grade, name):
+    code, body = CASES[name]
+    code = ANSWERS_IMPORTS + textwrap.dedent(code)
+    plain = {"__name__": "plain"}
+    exec(f"{code}\n{as_test(body)}\ntest_it()", plain)
+
+    for reward in ("kodcode", "oci"):
+        verdict = grade(as_test(body), code, reward=reward)
+        assert (verdict.status, verdict.detail) == ("passed", "")
+
+
+def test_the_module_itself_is_live(grade):
+    label = """
+        import solution
+        def test_it():
+            solution.step = 5
+            solution.bump()
+            assert solution.count == 5 and not hasattr(solution, "absent")
+    """
+    verdict = grade(label, "count, step = 0, 1\ndef bump():\n    global count\n    count += step")
+    assert (verdict.status, verdict.detail) == ("passed", "")
+
+
+def test_many_calls_do_not_use_up_the_answers_time(grade):
+    label = "def test_it():\n    assert all(double(n) == 2 * n for n in range(40_000))"
+    assert grade(label, "def double(n): return 2 * n").status == "passed"
+
+
+@pytest.mark.parametrize(
+    ("code", "label", "reason"),
+    [
+        (
+            "def f(): return input()",
+            "from unittest import mock\n"
+            "def test_it():\n    with mock.patch('builtins.input', lambda: 1): assert f() == 1",
+            "unittest.mock.patch",
+        ),
+        (
+            "def f(): return input()",
+            "import io, sys\ndef test_it():\n    sys.stdin = io.StringIO('1')\n    assert f() == '1'",
+            "sys.stdin",
+        ),
+        (
+            "import os\ndef f(): return os.environ['A']",
+            "def test_it(monkeypatch):\n    monkeypatch.setenv('A', '1')\n    assert f() == '1'",
+            "monkeypatch",
+        ),
+        (
+            "import time\ndef f(): return time.time()",
+            "import time as t\ndef test_it():\n    t.time = lambda: 1\n    assert f() == 1",
+            "time.time",
+        ),
+        (
+            "import random\ndef f(): return random.random()",
+            "def test_it():\n    random.seed(1); a = f(); random.seed(1)\n    assert f() == a",
+            "random.seed",
+        ),
+        (
+            "class Base:\n    def run(self): return self.step()",
+            "class Mine(Base):\n    def step(self): return 1\ndef test_it(): assert Mine().run() == 1",
+            "derive",
+        ),
+        ("async def f(): return 1", "import asyncio\ndef test_it(): assert asyncio.run(f()) == 1", "asyncio"),
+    ],
+)
+def test_tests_that_reach_into_the_answers_process_share_it_and_say_so(grade, code, label, reason):
+    verdict = grade(label, code)
+    assert verdict.status == "passed"
+    assert "in one process" in verdict.detail and reason in verdict.detail
+
+
+def test_neither_the_answer_nor_a_mere_word_brings_them_together(grade):
+    label = "import threading\ndef test_it():\n    '''patch monkeypatch'''\n    assert seed().patch == 1"
+    verdict = grade(label, "from unittest.mock import patch\nclass seed: patch = 1")
+    assert (verdict.status, verdict.detail) == ("passed", "")
+
+
+def test_one_answer_or_label_leaves_nothing_for_the_next(grade):
+    label = """
+        import io, sys, pytest
+        SEEN = []
+        @pytest.fixture(autouse=True)
+        def counted(): SEEN.append(1)
+        @pytest.fixture(scope="session")
+        def shared(): return []
+        def test_it(shared):
+            sys.stdout = io.StringIO()
+            f(shared)
+            assert (SEEN, shared) == ([1], [0])
+    """
+    assert [grade(label, f"def f(xs): xs.append(0)  # {n}").status for n in range(3)] == ["passed"] * 3
+    assert grade("def test_it(shared): f(shared)", "def f(xs): pass").status == "failed"
+
+    grade("import numpy\ndef test_it(): numpy.set_printoptions(precision=1); f()", "def f(): pass")
+    assert grade("import numpy\ndef test_it(): assert str(numpy.array([f()])) == '[0.25]'", "f = lambda: 0.25").reward
