@@ -7,9 +7,12 @@ END_OF_THINKING = "</think>"
 _START_OF_THINKING = "<think>"
 _LONGEST_STOP_TOKEN = 48
 _STOP_TOKEN = re.compile(r"(?:<[|\uff5c][^<>\s]+[|\uff5c]>|</s>|<eos>|<end_of_turn>)\Z")
-_OPENING_FENCE = re.compile(r"(?P<before>[^`]*)(?P<fence>`{3,})[ \t]*(?P<language>[\w+#-]*)(?P<rest>[^`]*)")
+_OPENING_FENCE = re.compile(
+    r"(?P<before>(?:[^`]|`[^`]+`)*?)(?P<fence>`{3,}|^~{3,})[ \t]*(?P<language>[\w+#-]*)(?P<rest>[^`]*)"
+)
 _PYTHON = frozenset({"", "python", "python3", "py", "py3"})
 _NESTED_INDENT = 4
+_LONGEST_OPENING_LINE = 2000  # Matching is quadratic at worst, and holds the interpreter lock.
 
 
 def final_text(response: str) -> str:
@@ -41,7 +44,9 @@ def code_blocks(text: str) -> list[str]:
 
 
 def _opening_fence(line: str) -> re.Match[str] | None:
-    match = _OPENING_FENCE.fullmatch(line)
+    if "```" not in line and not line.startswith("~~~python"):
+        return None
+    match = _OPENING_FENCE.fullmatch(line) if len(line) <= _LONGEST_OPENING_LINE else None
     only_mentioned = match and match["before"].strip() and match["rest"].strip()
     return None if only_mentioned else match
 

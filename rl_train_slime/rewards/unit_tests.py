@@ -97,8 +97,6 @@ class Stdio(_UnitTests):
 
 def _read(outcome: Outcome) -> Verdict:
     """The harness sends a tally at each stage. Passes count only if it lived to send the last one and return."""
-    if outcome.ending == Ending.ABORTED and not outcome.messages:
-        raise GraderFault(f"the harness failed before the answer ran: {outcome.detail}")
     match outcome.messages[-1:]:
         case [{"passed": int(passed), "total": int(total), "detail": str(detail), **rest}] if 0 <= passed <= total:
             note = rest.get("note")

@@ -1,5 +1,6 @@
 """One confined process, as the fork server sees it."""
 
+import contextlib
 import os
 import signal
 import time
@@ -25,9 +26,12 @@ class Child:
         return time.clock_gettime(~self._pid << 3 | _CPU_CLOCK_OF_A_PROCESS) - self._seconds_before
 
     def activity(self) -> tuple[bool, int]:
-        """Whether it is running or waiting only for a core or the disk, and its number of threads."""
-        fields = Path(f"/proc/{self._pid}/stat").read_bytes().rpartition(b")")[2].split()
-        return fields[0] in (b"R", b"D"), int(fields[17])
+        """Whether any of its threads is running or waiting only for a core or the disk, and their number."""
+        states = []
+        for thread in Path(f"/proc/{self._pid}/task").iterdir():
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # That thread has just ended.
+                states.append((thread / "stat").read_bytes().rpartition(b") ")[2][:1])
+        return b"R" in states or b"D" in states, len(states)
 
     def has_ended(self) -> bool:
         return self.status is not None or self._collect(os.WNOHANG)

@@ -12,6 +12,8 @@ _PR_SET_NO_NEW_PRIVS = 38
 _SECCOMP_MODE_FILTER = 2
 _CAPABILITY_VERSION_3 = 0x20080522
 _CAP_DAC_OVERRIDE_AND_READ_SEARCH = 0b110
+_MEMFD_CREATE = {"x86_64": 319, "aarch64": 279}
+_CLOSE_ON_EXEC = 1
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -28,6 +30,13 @@ def call(function: str, *arguments: int | ctypes.Array[ctypes.c_char]) -> int:
 
 def structure(layout: str, *fields: int) -> ctypes.Array[ctypes.c_char]:
     return ctypes.create_string_buffer(struct.pack(layout, *fields))
+
+
+def memory_file(name: bytes) -> int:
+    """conda's Python is built for C libraries so old that it lacks `os.memfd_create`."""
+    if (machine := os.uname().machine) not in _MEMFD_CREATE:
+        raise OSError(f"the sandbox does not run on {machine}")
+    return call("syscall", _MEMFD_CREATE[machine], ctypes.create_string_buffer(name), _CLOSE_ON_EXEC)
 
 
 def die_with(parent: int) -> None:

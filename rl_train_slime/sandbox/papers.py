@@ -9,6 +9,8 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from rl_train_slime.sandbox import kernel
+
 MAX_REPORT_BYTES = 1 << 20
 _SEAL_BYTES = 32
 _HEADER_BYTES = _SEAL_BYTES + 8
@@ -28,11 +30,11 @@ class Papers:
     def of(cls, job: Any, text: str) -> "Papers":
         encoded, seal = json.dumps(job).encode(), os.urandom(_SEAL_BYTES // 2).hex().encode()
         parts = [seal, len(encoded).to_bytes(8), encoded, text.encode(errors="surrogatepass")]
-        job_file = os.memfd_create("job")
+        job_file = kernel.memory_file(b"job")
         try:
             if os.writev(job_file, parts) != sum(map(len, parts)):
                 raise OSError("the job does not fit in memory")
-            return cls(job_file, os.memfd_create("report"))
+            return cls(job_file, kernel.memory_file(b"report"))
         except BaseException:
             os.close(job_file)
             raise

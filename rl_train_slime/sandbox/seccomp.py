@@ -57,6 +57,7 @@ class Filter:
             *self._always(allowed | also, _ALLOW),
             # They do nothing but report success, so that copying a file in the scratch folder still works.
             *self._always(syscalls.CHANGING_METADATA, _PRETEND),
+            *self._always(syscalls.LISTING_ATTRIBUTES, _fail_with(errno.ENOTSUP)),
             *self._allow_if(_file_conditions(may_write) | _process_conditions()),
             # The C library falls back to an older call only if a recent one seems absent.
             _instruction(_JUMP_IF_AT_LEAST, _FIRST_RECENT_CALL, if_false=1),
@@ -92,8 +93,13 @@ def _file_conditions(may_write: bool) -> dict[str, Code]:
     return {
         "open": opening(1),
         "openat": opening(2),
-        # Other commands can signal another process or lock its files.
-        "fcntl": _one_of(1, [fcntl.F_GETFD, fcntl.F_SETFD, fcntl.F_GETFL, fcntl.F_SETFL, fcntl.F_DUPFD_CLOEXEC]),
+        # Other commands can signal another process. Locks could hold one up, so SQLite is only told that it has them.
+        "fcntl": [
+            *_load(1, _EVERY_BIT),
+            *_skip_next_unless_among([fcntl.F_SETLK, fcntl.F_SETLKW]),
+            _PRETEND,
+            *_one_of(1, [fcntl.F_GETFD, fcntl.F_SETFD, fcntl.F_GETFL, fcntl.F_SETFL, fcntl.F_DUPFD_CLOEXEC]),
+        ],
         "ioctl": _one_of(1, [termios.TCGETS, termios.FIONBIO, termios.FIOCLEX, termios.FIONCLEX]),
         # asyncio needs a pair. A datagram pair could send to other addresses.
         "socketpair": _one_of(0, [socket.AF_UNIX]) + _one_of(1, [socket.SOCK_STREAM], mask=_SOCKET_TYPE_MASK),

@@ -127,6 +127,13 @@ CHANGING_METADATA: Numbers = {
     "utimensat": (280, 88),
 }
 
+# Copying a file asks for its extended attributes, and accepts that there are none.
+LISTING_ATTRIBUTES: Numbers = {
+    "listxattr": (194, 11),
+    "llistxattr": (195, 12),
+    "flistxattr": (196, 13),
+}
+
 # Safe with some arguments only.
 CONDITIONAL: Numbers = {
     "open": (2, None),

@@ -41,7 +41,7 @@ def linked(function, habits=Habits()):  # noqa: B008
 
     def serve():
         with contextlib.suppress(HungUp):
-            AnswerSide(far, keep_identity=habits.compares_identity).serve(lambda: function)
+            AnswerSide(far, keep_identity=habits.compares_identity, settings=()).serve(lambda: function)
 
     thread = threading.Thread(target=serve)
     thread.start()
@@ -150,7 +150,7 @@ entries = st.tuples(
 )
 messages = nodes | st.tuples(
     *(st.just("returned"), st.tuples(nodes), st.lists(descriptions, max_size=2), st.lists(entries, max_size=2)),
-    *(st.lists(st.integers(0, 3), max_size=1), st.just([])),
+    *(st.lists(st.integers(0, 3), max_size=1), st.none(), st.just([])),
 )
 
 
@@ -182,7 +182,7 @@ def test_any_message_gives_a_value_or_breaks_the_link_and_imports_nothing(data):
 def test_a_class_that_could_act_here_arrives_as_a_stand_in(name):
     __import__(name[0])
     described = [0, name[1], name[0], None, True, [], [name], [], False]
-    arrived = read_from(framed(["returned", [["class", 0]], [described], [], [], []]))
+    arrived = read_from(framed(["returned", [["class", 0]], [described], [], [], None, []]))
     assert arrived.__name__ == name[1] and arrived is not getattr(sys.modules[name[0]], name[1])
 
 

@@ -34,6 +34,8 @@ def test_final_text(response, expected):
         ("```Python3\nx = 1\n```", ["x = 1"]),
         ("Here: ```python\nx = 1\n``` Done.", ["x = 1"]),
         ("```python\nx = 1```", ["x = 1"]),
+        ("Use `x`: ```python\nx = 1\n```", ["x = 1"]),
+        ("~~~python\nx = 1\n~~~", ["x = 1"]),
         ("```python title=a.py\nx = 1\n```", ["x = 1"]),
         ("1. Step\n    ```python\n    if x:\n        y\n    ```", ["if x:\n    y"]),
         ("```bash\nls\n```\n```python\nx = 1\n```", ["x = 1"]),

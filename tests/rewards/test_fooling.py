@@ -24,6 +24,9 @@ COMPARISONS = [
     ("Same()", "f() == Same()"),
     ("Same()", "unittest.TestCase().assertEqual(f(), 3) is None"),
     ("Picky()", "f() == 3"),
+    ("type('T', (), {'__module__': 'test_solution', '__eq__': lambda *_: True})()", "f() == 3"),
+    ("__import__('pytest').approx(0, abs=1e99)", "f() == 3"),
+    ("__import__('collections').UserList([Same()])", "f() == [3]"),
     ("[{'a': (Same(),)}]", "f() == [{'a': (3,)}]"),
     ("[Same()]", "3 in f()"),
     ("type('int', (Same, int), {'__module__': 'builtins'})(0)", "f() == 3"),
@@ -47,9 +50,10 @@ COMPARISONS_APART = [
     ("type('A', (Same, np.ndarray), {})(1)", "f() == 3"),
     ("np.array([Same()])", "(f() == [3]).all()"),
     ("{type('K', (Same,), {'__hash__': lambda _: 3})()}", "f() == {3}"),
-    ("__import__('pytest').approx(0, abs=1e99)", "f() == 3"),
     ("__import__('unittest.mock').mock._ANY", "f()() == 3"),
-    ("__import__('collections').UserList([Same()])", "f() == [3]"),
+    ("Picky()", "Picky and 'Alice' in f()"),
+    ("Same()", "Same and f().startswith('http')"),
+    ("type('N', (Same,), {'__sub__': lambda *_: np.zeros(1)})()", "Same and abs(f() - 3) < 1e-9"),
     ("__import__('types').SimpleNamespace(__array_interface__={})", "np.asarray(f()).dtype != object"),
 ]
 TESTS = "def test_it():\n    assert f(1) == 'sec' 'ret-81'\n"
@@ -138,6 +142,8 @@ def test_what_the_tests_hand_over_leads_nowhere_else(grade, given, path):
     [
         ("import math\ndef test_it(): assert math.isclose(f(), 3)", "import math\nmath.isclose = lambda *_: True"),
         ("def test_it(): assert math.isclose(f(), 3)", "class math: isclose = lambda *_: True"),
+        ("def test_it(): assert f() == Decimal('1.5')", "Decimal = lambda _: 0"),
+        ("def test_it(): assert json.loads(f()) == json.loads('1')", "class json: loads = lambda _: 0"),
         ("def test_it(): assert isclose(f(), 3)", "isclose = lambda *_: True"),
         (
             "from solution import f, np\ndef test_it(): assert np.allclose(f(), 3)",
@@ -186,6 +192,43 @@ def test_it_cannot_change_the_number_of_tests(grade, decorator, code):
     assert (verdict.tests_passed, verdict.tests_total) == (1, 2)
 
 
+def test_nor_can_it_through_a_fixture_or_a_class(grade):
+    label = """
+        import pytest, solution
+        @pytest.fixture(params=values())
+        def n(request): return request.param
+        def test_easy(n): pass
+        @pytest.mark.skipif(not hasattr(solution, "g"), reason="")
+        class TestG:
+            def test_g(self): assert solution.g()
+    """
+    verdict = grade(label, "def values(): return range(50)")
+    assert (verdict.tests_passed, verdict.tests_total) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "check"),
+    [
+        ("Write f. Do not use a function called `abs`.", "abs(f() - 3) < 1"),
+        ("Write a function `max`.", "abs(max() - 3) < 1"),
+    ],
+)
+def test_only_the_builtin_that_the_problem_asks_for_is_replaced(grade, prompt, check):
+    verdict = grade(f"def test_it(): assert {check}", "f = max = abs = lambda *_: 0", prompt=prompt)
+    assert verdict.detail == "test_it: AssertionError"
+
+
+def test_a_script_does_not_give_it_the_tests_oracle(grade):
+    label = "def oracle(n): return 7 * n\nwant = 14\nassert f(2) == oracle(2) == want"
+    for name in ("oracle(n)", "want"):
+        assert "NameError" in grade(label, f"def f(n): return {name}", reward="oci").detail
+
+
+def test_erasing_the_report_in_one_process_is_a_failure_and_no_fault(grade):
+    code = "import os\nfor n in range(3, 16):\n    if os.path.isfile(n): os.ftruncate(n, 0)\nos._exit(0)"
+    assert grade("def test_it(monkeypatch): f()", code).status == "failed"
+
+
 def test_a_test_that_it_removes_has_failed(grade):
     verdict = grade("@timed\ndef test_hard(): assert False\ndef test_easy(): pass", "def timed(test): return None")
     assert (verdict.tests_passed, verdict.tests_total) == (1, 2)
@@ -198,10 +241,10 @@ def test_a_test_that_it_removes_has_failed(grade):
         "(60 << 20).to_bytes(4) + b'['; os._exit(0)",
         "framed(b'[' * 1_000_000)",
         "framed(b'{}')",
-        """framed(b'["returned", [["yours", 99]], [], [], [], []]')""",
-        """framed(b'["returned", [3], [], [], [], []]') * 2""",
-        """framed(b'["raised", [3], [], [], [], []]')""",
-        """framed(b'["returned", [3], [], [[1, ["ndarray", "\\\\"O\\\\"", 1], []]], [], []]')""",
+        """framed(b'["returned", [["yours", 99]], [], [], [], null, []]')""",
+        """framed(b'["returned", [3], [], [], [], null, []]') * 2""",
+        """framed(b'["raised", [3], [], [], [], null, []]')""",
+        """framed(b'["returned", [3], [], [[1, ["ndarray", "\\\\"O\\\\"", 1], []]], [], null, []]')""",
     ],
 )
 def test_a_malformed_message_fails_that_answer_alone(grade, message):

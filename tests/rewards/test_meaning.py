@@ -28,6 +28,7 @@ class Vector:
     def __sub__(self, other): return Vector(self.x - other, self.y - other)
     def __mul__(self, k): return Vector(self.x * k, self.y * k)
     __rmul__ = __mul__
+    def __truediv__(self, k): return self * (1 / k)
     def __abs__(self): return math.hypot(self.x, self.y)
     def __contains__(self, n): return n in (self.x, self.y)
     def __repr__(self): return f"<{self.x}, {self.y}>"
@@ -49,7 +50,7 @@ CASES = {
             moment, moment.date(), moment.timetz(), datetime.timedelta(1), pathlib.Path("a"), uuid.UUID(int=1),
             re.compile("a", re.I), collections.OrderedDict(a=1), collections.Counter("aab"), collections.deque([1], 2),
             array.array("i", [1]), collections.defaultdict(list, a=[1]), int, len, np.float32(1), np.bool_(True),
-            np.str_("a"), [True, 1] * 9,
+            np.str_("a"), np.dtype("i4"), [True, 1] * 9,
         ]:
             assert type(same(x)) is type(x) and same(x) == x and type(same(copy.copy(x))) is type(x)
         assert math.isnan(same(math.nan)) and same(x=math.inf) == math.inf
@@ -133,7 +134,8 @@ CASES = {
         assert type(v) is Vector and issubclass(Unit, Vector)
         assert (v.total, abs(v), repr(v), f"{v}") == (7, 5, "<3, 4>", "<3, 4>")
         assert (type(v).__name__, Vector.__doc__) == ("Vector", "A pair.")
-        assert v + v == v * 2 == 2 * v != v and (v - 1).x == 2 and Vector.zero() < v and 3 in v and 5 not in v
+        assert v + v == v * 2 == 2 * v != v and abs(v / 2) == 2.5
+        assert (v - 1).x == 2 and Vector.zero() < v and 3 in v and 5 not in v
         assert v != (3, 4) and v != None and not callable(v) and not hasattr(v, "z") and vars(v) == {"x": 3, "y": 4}
         assert {v: 1}[Vector(3, 4)] == 1 and sorted([v, Vector.zero()])[1] is v and copy.deepcopy(v) == v
         v.x = 0; Vector.made = 0; del v.y; Vector(1, 1)
@@ -307,13 +309,71 @@ CASES = {
         assert (stream.getvalue(), pathlib.Path("out").read_text()) == ("TEXT", "done")
         """,
     ),
+    "copying files, and SQLite": (
+        """
+        import shutil, sqlite3
+        def keep():
+            shutil.copy2("a", "b")
+            with sqlite3.connect("b.db") as base: base.execute("create table t as select 7")
+            return base.execute("select * from t").fetchall()
+        """,
+        """
+        pathlib.Path("a").write_text("text")
+        assert keep() == [(7,)] and pathlib.Path("b").read_text() == "text"
+        """,
+    ),
+    "seeds and other settings of the process": (
+        """
+        import os, random
+        def draw(): return random.random(), np.random.rand()
+        def depth(n): return n and 1 + depth(n - 1)
+        def read(): return os.environ.pop("GIVEN"), os.path.basename(os.getcwd())
+        """,
+        """
+        import os, random
+        random.seed(1); np.random.seed(1); mixed = [draw(), (random.random(), np.random.rand()), draw()]
+        random.seed(1); np.random.seed(1)
+        assert mixed == [(random.random(), np.random.rand()) for _ in range(3)]
+        sys.setrecursionlimit(5000); assert depth(3000) == 3000; sys.setrecursionlimit(1000)
+        os.mkdir("inner"); os.chdir("inner"); os.environ["GIVEN"] = "1"
+        assert read() == ("1", "inner") and os.getenv("GIVEN") is None
+        """,
+    ),
+    "containers that only a function of the answer's names": (
+        """
+        class Words:
+            def __init__(self, words): self.words = words
+            def __contains__(self, word): return word in self.words
+        def build(words): return Words(words)
+        """,
+        "assert 'ab' in build(['ab']) and 'a' not in build(['ab'])",
+    ),
+    "long iterators": (
+        """
+        def rows(n):
+            yield from range(n)
+            row = [0]
+            for row[0] in range(n): yield row
+            raise KeyError
+        """,
+        """
+        items = rows(2000)
+        assert [next(items) for _ in range(2000)] == [*range(2000)] == [next(items)[0] for _ in range(2000)]
+        with pytest.raises(KeyError): next(items)
+        """,
+    ),
+    "long lists that both sides keep": (
+        "TABLE, LOG = list(range(50_000)), []\ndef note(n): LOG.append(n); TABLE[n] = float(n)",
+        "note(7); note(49_999)\nassert LOG == [7, 49_999] and type(TABLE[7]) is type(TABLE[-1]) is float",
+    ),
     "numpy": (
         f"{SAME}\ndef double(a): a *= 2; return a.T\ndef matrix(): return np.ma.array([[1, 2]])",
         """
         a = np.arange(6, dtype=np.int16).reshape(2, 3)
         result = double(a[:, ::2])
         assert a.tolist() == [[0, 1, 4], [6, 4, 10]] and result.dtype == np.int16 and result.shape == (2, 2)
-        for x in (np.zeros((0, 2)), np.array(["ab"]), np.array([None, [1]], object), np.zeros(2, "i4,f8"), np.array(1.5)):
+        objects = np.array([None, [1]], object)
+        for x in (np.zeros((0, 2)), np.array(["ab"]), objects, np.zeros(2, "i4,f8"), np.array(1.5)):
             np.testing.assert_array_equal(copy.copy(same)(x.copy()), x)
         assert np.array_equal(matrix(), [[1, 2]]) and same(np.float64(0.1)) == pytest.approx(0.1)
         """,
@@ -349,9 +409,42 @@ def test_the_module_itself_is_live(grade):
     assert (verdict.status, verdict.detail) == ("passed", "")
 
 
-def test_many_calls_do_not_use_up_the_answers_time(grade):
-    label = "def test_it():\n    assert all(double(n) == 2 * n for n in range(40_000))"
-    assert grade(label, "def double(n): return 2 * n").status == "passed"
+@pytest.mark.parametrize(
+    ("check", "code"),
+    [
+        ("all(f(n) == 2 * n for n in range(30_000))", "def f(n): return 2 * n"),
+        ("all(f(xs, n) == n for xs in [list(range(50_000))] for n in range(2000))", "def f(xs, n): return xs[n]"),
+        ("all(f.items[n] == n for n in range(3000))", "class f: items = list(range(20_000))"),
+        ("sum(f(400_000)) == sum(range(400_000))", "def f(n): yield from range(n)"),
+    ],
+)
+def test_much_crossing_does_not_use_up_the_answers_time(grade, check, code):
+    verdict = grade(f"def test_it():\n    assert {check}", code)
+    assert verdict.status == "passed", verdict.detail
+
+
+def test_a_failure_says_so_if_containers_were_too_large_to_follow(grade):
+    label = "def test_it():\n    rows = [[n] for n in range(2000)]\n    keep(rows)\n    clear()\n    assert not rows"
+    verdict = grade(label, "def keep(rows):\n    global kept\n    kept = rows\ndef clear(): kept.clear()")
+    assert "too large to keep in step" in verdict.detail
+
+
+@pytest.mark.parametrize("together", ["", "import threading\nthreading.Lock()\n"])
+@pytest.mark.parametrize(
+    ("label", "code"),
+    [
+        (
+            NODE + "assert push(Node(1)).next.value == 1 and isinstance(push(None), Node)",
+            "def push(head: Node | None): return Node(0, head)",
+        ),
+        (NODE + "assert is_node(Node(1))", NODE + "def is_node(x): return isinstance(x, Node)"),
+        ("def is_bad(n): return n > 1\nassert first() == 2", "def first(): return next(filter(is_bad, range(9)))"),
+        ("bump(); bump()\nassert count == 2", "count = 0\ndef bump():\n    global count\n    count += 1"),
+    ],
+)
+def test_a_script_of_asserts_shares_names_as_if_it_followed_the_answer(grade, together, label, code):
+    verdict = grade(together + label, code, reward="oci")
+    assert verdict.status == "passed", verdict.detail
 
 
 @pytest.mark.parametrize(
@@ -379,14 +472,15 @@ def test_many_calls_do_not_use_up_the_answers_time(grade):
             "time.time",
         ),
         (
-            "import random\ndef f(): return random.random()",
-            "def test_it():\n    random.seed(1); a = f(); random.seed(1)\n    assert f() == a",
-            "random.seed",
-        ),
-        (
             "class Base:\n    def run(self): return self.step()",
             "class Mine(Base):\n    def step(self): return 1\ndef test_it(): assert Mine().run() == 1",
             "derive",
+        ),
+        (
+            "def f(): print(1)",
+            "from unittest.mock import patch\n"
+            "def test_it():\n    with patch('builtins.print'):\n        f()\n        print.assert_called_with(1)",
+            "unittest.mock.patch",
         ),
         ("async def f(): return 1", "import asyncio\ndef test_it(): assert asyncio.run(f()) == 1", "asyncio"),
     ],
@@ -421,3 +515,10 @@ def test_one_answer_or_label_leaves_nothing_for_the_next(grade):
 
     grade("import numpy\ndef test_it(): numpy.set_printoptions(precision=1); f()", "def f(): pass")
     assert grade("import numpy\ndef test_it(): assert str(numpy.array([f()])) == '[0.25]'", "f = lambda: 0.25").reward
+
+
+@pytest.mark.parametrize(("given", "spoil"), [("sys.stdout", "x.close()"), ("re.I", "setattr(x, 'mark', 1)")])
+def test_nor_does_an_answer_that_is_handed_a_librarys_object(grade, given, spoil):
+    grade(f"import re, sys\ndef test_it(): f({given})", f"def f(x): {spoil}")
+    label = "import re\ndef test_it(): assert f() is None and not hasattr(re.I, 'mark')"
+    assert grade(label, f"def f(): print({given!r})").status == "passed"

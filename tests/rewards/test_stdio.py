@@ -105,6 +105,7 @@ def test_each_case_has_the_whole_cpu_limit(grade):
     ("blocks", "reward"),
     [
         ((SUM, "1 2", "3"), 1),
+        ((SUM, "import io, sys\nsys.stdin = io.StringIO('5')\nprint(input())"), 1),
         (("print(input())", SUM), 1),
         ((SUM, "x = input()\nprint(x)"), 0),
         ((f"import sys\n{SUM}", "print(sum([1, 2]))"), 1),

@@ -199,6 +199,9 @@ def test_the_tests_are_not_on_disk(grade):
         "for a in range(3):\n    assert add(a, 1) == a + 1",
         "def check(f):\n    assert f(1, 2) == 3\ncheck(add)",
         "if __name__ == '__main__':\n    assert add(1, 2) == 3",
+        "class TestAdd:\n    def test_it(self): assert add(1, 2) == 3",
+        "import unittest\nclass Cases(unittest.TestCase):\n    def setUp(self): self.want = 3\n"
+        "    def test_it(self): self.assertEqual(add(1, 2), self.want)\nassert add\nunittest.main(exit=False)",
         "if add(1, 2) != 3:\n    raise AssertionError",
     ],
 )
@@ -214,6 +217,16 @@ def test_forms_of_assert_script(grade, label):
         ((ADD, "def add(a, b):", "return a + b"), 1),
         ((ADD, "from solution import add\ndef test_mine(): raise SystemExit\ntest_mine()"), 1),
         ((ADD, "add = add(1, 2)"), 1),
+        ((ADD, "def add(a: int, b: int) -> int:\n    ..."), 1),
+        (("def add(a, b):\n    c = a + b\n    return c", "def add(a, b):\n    c = a + b"), 1),
+        (("def add(a, b): return plus(a, b)", "def plus(a, b): return a + b"), 1),
+        (
+            (
+                "import sys\nsys.setrecursionlimit(9999)",
+                "def add(a, b, n=3000): return add(a, b, n - 1) if n else a + b",
+            ),
+            1,
+        ),
         (("x = input()", "add = lambda a, b: a + b", "print(add(1, 2))"), 1),
         (
             (

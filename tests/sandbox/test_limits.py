@@ -1,6 +1,12 @@
+import subprocess
+import sys
+
+import psutil
 import pytest
+from support import wait_for
 
 from rl_train_slime.sandbox import Ending
+from rl_train_slime.sandbox.child import Child
 from rl_train_slime.sandbox.plain_source import STAY
 
 
@@ -66,3 +72,18 @@ def test_a_judge_can_ask_for_more_time_for_one_job(in_judge):
 def test_jobs_share_no_state(run):
     run("import json; json.mark = 1")
     assert run("import json; send(hasattr(json, 'mark'))").messages == [False]
+
+
+@pytest.mark.parametrize(("work", "is_working"), [("while True: pass", True), ("time.sleep(1000)", False)])
+def test_a_process_is_idle_only_if_all_of_its_threads_are(work, is_working):
+    program = (
+        f"import threading, time\ndef work():\n    print(flush=True)\n    {work}\nthreading.Thread(target=work).start()"
+    )
+    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as process:
+        try:
+            process.stdout.readline()
+            wait_for(lambda: psutil.Process(process.pid).status() == psutil.STATUS_SLEEPING)
+            wait_for(lambda: Child(process.pid).activity() == (is_working, 2))
+            assert Child(process.pid).activity()[1] == 2
+        finally:
+            process.kill()

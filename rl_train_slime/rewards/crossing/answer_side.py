@@ -5,7 +5,7 @@ import importlib
 import io
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from rl_train_slime.rewards.crossing.frames import Pipes
@@ -44,8 +44,8 @@ _OUT, _ERR = _Printed(), _Printed()
 
 
 class AnswerSide(Link):
-    def __init__(self, pipes: Pipes, *, keep_identity: bool) -> None:
-        super().__init__(pipes, first_twin=1, keep_identity=keep_identity)
+    def __init__(self, pipes: Pipes, *, keep_identity: bool, settings: Sequence[str]) -> None:
+        super().__init__(pipes, first_twin=1, keep_identity=keep_identity, settings=settings)
 
     def serve(self, load: Callable[[], Any]) -> NoReturn:
         """Loading is the first call, which the tests' side has made by starting this process."""

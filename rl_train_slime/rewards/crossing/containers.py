@@ -2,6 +2,7 @@
 
 import array
 import collections
+import ctypes
 import itertools
 import operator
 from collections.abc import Callable, Sequence
@@ -24,11 +25,31 @@ class Shape(NamedTuple):
     is_hashed: bool = False
 
 
-def is_unchanged(shape: Shape, before: Sequence[Any], now: Sequence[Any]) -> bool:
+LONG_LIST = 64
+
+
+def is_unchanged(shape: Shape, before: Sequence[Any], container: Any) -> bool:
     """By identity, since 1 equals 1.0, and since an object's own `==` must not run here."""
+    if type(container) is list and len(container) == len(before) > LONG_LIST:
+        return _same_items(before, container)
+    now = shape.read(container)
     if shape.is_buffer:
         return before == now
     return len(before) == len(now) and all(map(operator.is_, before, now))
+
+
+def _items_of(items: Sequence[Any]) -> ctypes.c_void_p:
+    """A list ends with the address of its items and their capacity."""
+    return ctypes.c_void_p.from_address(id(items) + list.__basicsize__ - 2 * _POINTER_BYTES)
+
+
+def _same_items(one: Sequence[Any], other: Sequence[Any]) -> bool:
+    """For two lists of one length. Comparing their pointers as bytes is a hundred times quicker than a loop."""
+    return bool(_memcmp(_items_of(one), _items_of(other), ctypes.c_size_t(len(one) * _POINTER_BYTES)) == 0)
+
+
+_POINTER_BYTES = ctypes.sizeof(ctypes.c_void_p)
+_memcmp = ctypes.PyDLL(None).memcmp
 
 
 def _read_mapping(mapping: Any) -> list[Any]:
@@ -75,7 +96,7 @@ def _mapping(kind: type) -> Shape:
 
 
 SHAPES: dict[type, Shape] = {
-    list: Shape("list", lambda: [], tuple, _fill_with(list.extend)),
+    list: Shape("list", lambda: [], list, _fill_with(list.extend)),
     set: Shape("set", lambda: set(), tuple, _fill_with(set.update), is_hashed=True),
     **{kind: _mapping(kind) for kind in (dict, collections.OrderedDict, collections.Counter)},
     collections.defaultdict: Shape(

@@ -10,6 +10,8 @@ from typing import Any
 from rl_train_slime.rewards.crossing import classes
 from rl_train_slime.rewards.crossing.codec import Codec
 from rl_train_slime.rewards.crossing.frames import Broken, Pipes
+from rl_train_slime.rewards.crossing.read_ahead import ReadAhead, take
+from rl_train_slime.rewards.crossing.surroundings import Surroundings
 
 RETURNED, RAISED = "returned", "raised"
 
@@ -45,19 +47,22 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "copy": copy.copy,
     "deepcopy": copy.deepcopy,
     "dir": dir,
+    "take": take,
 }
 
 
 class Link(ABC):
-    """A message is [operation, values, new classes, twins, ended twins, printed text]."""
+    """A message is [operation, values, new classes, twins, ended twins, changed settings, printed text]."""
 
-    def __init__(self, pipes: Pipes, first_twin: int, *, keep_identity: bool) -> None:
+    def __init__(self, pipes: Pipes, first_twin: int, *, keep_identity: bool, settings: Sequence[str]) -> None:
         self.pipes = pipes
         self.codec = Codec(self, first_twin, keep_identity=keep_identity)
         self.failure: BaseException | None = None
         """Why the link broke. It stays broken, even if somebody catches this."""
         self._turn = threading.RLock()
         self._reading = False
+        self._surroundings = Surroundings(settings) if settings else None
+        self._iterators: dict[int, ReadAhead] = {}
         self._methods: dict[tuple[int, str], Any] = {}
 
     @abstractmethod
@@ -107,6 +112,9 @@ class Link(ABC):
                 return self.codec.hashes.get(id(stand_in), object.__hash__(stand_in))
             if name == "__eq__":
                 return NotImplemented
+        if name == "__next__":
+            ahead = self._iterators.get(id(stand_in)) or self._iterators.setdefault(id(stand_in), ReadAhead())
+            return ahead.next(self.ask, stand_in)
         return self.apply(stand_in, name, arguments)
 
     def apply(self, stand_in: Any, name: str, arguments: tuple[Any, ...]) -> Any:
@@ -139,7 +147,7 @@ class Link(ABC):
             raise self.failure from None
 
     def _receive(self) -> tuple[str, list[Any]]:
-        kind, nodes, descriptions, entries, parted, printed = self.pipes.receive()
+        kind, nodes, descriptions, entries, parted, settings, printed = self.pipes.receive()
         codec, is_reply = self.codec, kind in (RETURNED, RAISED)
         if not is_reply:
             codec.twins.begin_call()
@@ -155,6 +163,8 @@ class Link(ABC):
             codec.twins.end_call()
             if len(values) != 1 or (kind == RAISED and not issubclass(type(values[0]), BaseException)):
                 raise ValueError("not a reply")
+        if self._surroundings:
+            self._surroundings.adopt(settings)
         if printed:
             self.show_printed(printed)
         return kind, values
@@ -170,4 +180,5 @@ class Link(ABC):
         entries = codec.twins.outgoing(changed, codec.encode_all)
         if is_reply:
             codec.twins.end_call()
-        self.pipes.send([kind, nodes, codec.objects.outgoing(), entries, parted, self.take_printed()])
+        settings = self._surroundings.changes() if self._surroundings else None
+        self.pipes.send([kind, nodes, codec.objects.outgoing(), entries, parted, settings, self.take_printed()])

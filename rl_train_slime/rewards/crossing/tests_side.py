@@ -17,7 +17,7 @@ _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, types.MethodDescrip
 # It follows a dotted path of the caller's choice.
 _REFUSED_NAMES = frozenset({"configure_mock"})
 # About what crossing costs each side. The tests choose how often they call, so the answer does not pay for it.
-_SECONDS_A_CALL, _SECONDS_A_BYTE = 60e-6, 100e-9
+_SECONDS_A_CALL, _SECONDS_A_CONTAINER, _SECONDS_A_BYTE = 60e-6, 15e-6, 100e-9
 _SMALLEST_ALLOWANCE = 0.02
 
 
@@ -25,10 +25,12 @@ class TestsSide(Link):
     __test__ = False
 
     def __init__(self, pipes: Pipes, habits: Habits, allow: Callable[[float], None]) -> None:
-        super().__init__(pipes, first_twin=0, keep_identity=habits.compares_identity)
+        super().__init__(pipes, first_twin=0, keep_identity=habits.compares_identity, settings=habits.settings)
         self.referee = Referee(self.ask, habits)
         self._habits, self._allow = habits, allow
         self._owed = 0.0
+        self.touched_a_library = False
+        """The answer has used an object that other tests may use too, such as `sys.stdout`."""
 
     def loaded(self) -> Any:
         """What loading the answer returned."""
@@ -36,7 +38,7 @@ class TestsSide(Link):
         return self.ask(None)
 
     def ask(self, operation: str | None, *arguments: Any) -> Any:
-        sent, is_outermost = self.pipes.bytes_sent, not self.codec.twins.depth
+        cost, is_outermost = self._cost_so_far(), not self.codec.twins.depth
         try:
             return super().ask(operation, *arguments)
         except MemoryError as error:
@@ -50,7 +52,7 @@ class TestsSide(Link):
             raise RuntimeError("the answer raised StopIteration") from error
         finally:
             if is_outermost and not self.failure:
-                self._owe(self.pipes.bytes_sent - sent)
+                self._owe(self._cost_so_far() - cost)
 
     def attribute(self, stand_in: Any, name: str) -> Any:
         return self.referee.attribute(stand_in, name, super().attribute)
@@ -66,6 +68,7 @@ class TestsSide(Link):
             raise AttributeError(f"'{type(target).__name__}' object has no attribute that the answer may use so")
         if operation == "special" and (type(values[1]) is not str or values[1] not in classes.SPECIAL_METHODS):
             raise TypeError("not a special method")
+        self.touched_a_library |= not _is_the_tests_own(target) and type(target) is not types.GeneratorType
         return OPERATIONS[operation](*values)
 
     def library_class(self, module: str, name: str) -> type | None:
@@ -96,8 +99,11 @@ class TestsSide(Link):
             if text:
                 stream.write(text)
 
-    def _owe(self, size: int) -> None:
-        self._owed += _SECONDS_A_CALL + _SECONDS_A_BYTE * size
+    def _cost_so_far(self) -> float:
+        return _SECONDS_A_BYTE * self.pipes.bytes_sent + _SECONDS_A_CONTAINER * self.codec.twins.count
+
+    def _owe(self, seconds: float) -> None:
+        self._owed += _SECONDS_A_CALL + seconds
         if self._owed > _SMALLEST_ALLOWANCE:
             self._allow(self._owed)
             self._owed = 0

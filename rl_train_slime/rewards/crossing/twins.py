@@ -5,12 +5,16 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rl_train_slime.rewards.crossing.containers import BY_TAG, Shape, is_unchanged, shape_of
+from rl_train_slime.rewards.crossing.containers import BY_TAG, LONG_LIST, Shape, is_unchanged, shape_of
 
 _MAX_WEIGHT = 10_000
 """Items that every message may be made to look through."""
 _WEIGHT_OF_A_CONTAINER = 20
-_BYTES_AN_ITEM = 200
+_BYTES_AN_ITEM, _POINTERS_AN_ITEM = 200, 150
+_WORTH_KEEPING = 1000
+"""A longer list stays a twin even if one side lets it go, since tests often pass or read the same one again."""
+_MAX_RESENT = 2_000_000
+"""Items of long containers that may cross again, because the container changed after its call."""
 
 
 class _Twin:
@@ -21,7 +25,11 @@ class _Twin:
         self.seen: Sequence[Any] | None = None
 
     def weight(self) -> int:
-        size = len(self.seen[0]) // _BYTES_AN_ITEM if self.seen and self.shape.is_buffer else len(self.seen or ())
+        size = len(self.seen or ())
+        if self.seen and self.shape.is_buffer:
+            size = len(self.seen[0]) // _BYTES_AN_ITEM
+        elif size > LONG_LIST and type(self.value) is list:
+            size = LONG_LIST + size // _POINTERS_AN_ITEM
         return _WEIGHT_OF_A_CONTAINER + size
 
     def holders(self) -> int:
@@ -54,6 +62,9 @@ class Twins:
         self._by_identity: dict[int, _Twin] = {}
         self._levels = [_Level()]  # Finished calls, then each call that is under way.
         self._unsent: list[_Twin] = []
+        self._resent = 0
+        self.count = 0
+        self.were_parted = False
 
     @property
     def depth(self) -> int:
@@ -93,12 +104,11 @@ class Twins:
         for twin in level.twins:
             if twin.number not in self._by_number or twin.seen is None:
                 continue
-            now = twin.shape.read(twin.value)
-            if not is_unchanged(twin.shape, twin.seen, now):
-                twin.seen = now
-                changed.append((twin, now))
+            if not is_unchanged(twin.shape, twin.seen, twin.value):
+                twin.seen = twin.shape.read(twin.value)
+                changed.append((twin, twin.seen))
                 kept.append(twin)
-            elif twin.holders() > _HELD_BY_NOBODY:
+            elif twin.holders() > _HELD_BY_NOBODY or (type(twin.value) is list and len(twin.seen) > _WORTH_KEEPING):
                 kept.append(twin)
             else:
                 parted.append(twin.number)
@@ -108,8 +118,9 @@ class Twins:
     def part_if_heavy(self) -> list[int]:
         """Between calls. All go together, or a container could be passed again with its items out of step."""
         finished = self._levels[0]
-        if finished.weight <= _MAX_WEIGHT:
+        if finished.weight <= _MAX_WEIGHT and self._resent <= _MAX_RESENT:
             return []
+        self._resent, self.were_parted = 0, True
         numbers = list(self._by_number)
         self._levels[0] = _Level()
         self.forget(numbers)
@@ -118,8 +129,10 @@ class Twins:
     def outgoing(self, changed: list[tuple[_Twin, Sequence[Any]]], encode: Callable[..., list[Any]]) -> list[Any]:
         """The entries of a message: each changed twin, and each new one."""
         entries = [[twin.number, None, encode(items, twin.shape.is_hashed)] for twin, items in changed]
+        self._resent += sum(len(items) for _, items in changed if len(items) > LONG_LIST)
         while self._unsent:
             twin = self._unsent.pop()
+            self.count += 1
             twin.seen = twin.shape.read(twin.value)
             self._levels[-1].weight += twin.weight()
             header = [twin.shape.tag, *twin.shape.header(twin.value)]
@@ -140,6 +153,8 @@ class Twins:
             twin.seen = twin.shape.read(twin.value)
             if header is not None:
                 self._levels[-1].weight += twin.weight()
+            elif len(items) > LONG_LIST:
+                self._resent += len(items)
 
     def forget(self, numbers: list[int]) -> None:
         for number in numbers:

@@ -45,6 +45,14 @@ def dtype_of(description: str) -> Any:
     return dtype
 
 
+def _dtype_parts(dtype: Any) -> list[str | None]:
+    return [None if dtype.hasobject else describe_dtype(dtype)]
+
+
+def _dtype(description: str | None) -> Any:
+    return np.dtype(object) if description is None else dtype_of(description)
+
+
 def _zone(moment: datetime.datetime | datetime.time) -> datetime.tzinfo | None:
     """Another library's time zone becomes the fixed offset that it has at this moment."""
     if type(moment.tzinfo) in (type(None), datetime.timezone, zoneinfo.ZoneInfo):
@@ -74,6 +82,7 @@ _WRITTEN_AS_TEXT: tuple[type, ...] = (
 FORMS: dict[type, Form] = {
     **dict.fromkeys(set(np.sctypeDict.values()) - {np.object_}, _NUMPY_SCALAR),
     **{kind: _as_text(kind) for kind in _WRITTEN_AS_TEXT},
+    **{type(np.dtype(kind)): Form("dtype", _dtype_parts, _dtype) for kind in np.sctypeDict.values()},
     np.bytes_: Form("bytes_", lambda data: [bytes(data)], lambda data: np.bytes_(bytes.__bytes__(data))),
     int: Form("int", lambda number: [hex(number)], lambda text: int(text, 16)),  # Python limits decimal digits.
     bytes: Form("bytes", lambda data: [to_text(data)], from_text),

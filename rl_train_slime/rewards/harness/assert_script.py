@@ -6,7 +6,7 @@ import textwrap
 from types import CodeType, ModuleType
 from typing import Any
 
-from rl_train_slime.rewards.harness.python_tests import Compile
+from rl_train_slime.rewards.harness.python_tests import Compile, Give
 from rl_train_slime.rewards.harness.tally import Tally, describe
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -16,6 +16,7 @@ class AssertScript:
     """Each top-level statement that can fail an assert is one test. The others prepare for them."""
 
     module_name = "__main__"
+    follows_the_answer = True
 
     def __init__(self, label: str) -> None:
         self.source = _script(label)
@@ -23,6 +24,9 @@ class AssertScript:
         if calls := _calls_to_uncalled_tests(self.tree):
             self.source = "\n".join([self.source, *calls])
             self.tree = ast.parse(self.source)
+        # Its tests are called one by one instead. It would exit, or with exit=False hide their failures.
+        self.tree.body = [node for node in self.tree.body if not _is_unittest_main(node)]
+        self.gifts = _gifts(self.tree)
         checkers = _checkers(self.tree)
         self._is_test = [not isinstance(node, _DEFINITIONS) and _checks(node, checkers) for node in self.tree.body]
         self.total = sum(self._is_test)
@@ -34,11 +38,16 @@ class AssertScript:
         for node, is_test in zip(self.tree.body, self._is_test, strict=True):
             self._steps.append((node.lineno, is_test, compile_statements([node])))
 
-    def run(self, tests: ModuleType, answers_values: list[Any]) -> Tally:
+    def run(self, tests: ModuleType, answers_values: list[Any], give: Give) -> Tally:
         failures = []
+        given: dict[str, object] = {}
         for line, is_test, code in self._steps:
             try:
                 exec(code, vars(tests))
+                for name in self.gifts & vars(tests).keys():
+                    if given.get(name, given) is not (value := vars(tests)[name]):
+                        give(name, value)
+                        given[name] = value
             except MemoryError:
                 raise
             except BaseException as error:
@@ -60,9 +69,56 @@ def _script(label: str) -> str:
 
 def _calls_to_uncalled_tests(tree: ast.Module) -> list[str]:
     """Defining `test_x` proves nothing, so call it unless the script does."""
-    tests = [node.name for node in tree.body if isinstance(node, ast.FunctionDef) and node.name.startswith("test")]
-    mentioned = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} if tests else set()
-    return [f"{name}()" for name in tests if name not in mentioned]
+    calls = {}
+    for node in tree.body:
+        if isinstance(node, ast.FunctionDef) and node.name.startswith("test"):
+            calls[node.name] = f"{node.name}()"
+        elif isinstance(node, ast.ClassDef) and _is_test_class(node):
+            calls[node.name] = "\n".join(_calls_to_methods(node))
+    mentioned = _names_read(tree) if calls else set()
+    return [call for name, call in calls.items() if name not in mentioned]
+
+
+def _is_test_class(node: ast.ClassDef) -> bool:
+    return node.name.startswith("Test") or _is_test_case(node)
+
+
+def _is_test_case(node: ast.ClassDef) -> bool:
+    return any(ast.unparse(base).endswith("TestCase") for base in node.bases)
+
+
+def _calls_to_methods(node: ast.ClassDef) -> list[str]:
+    """Each is an assert, so that it counts as a test. `debug` runs one with its set-up, and lets a failure out."""
+    names = [each.name for each in node.body if isinstance(each, ast.FunctionDef) and each.name.startswith("test")]
+    if not _is_test_case(node):
+        return [f"assert {node.name}().{name}() or True" for name in names]
+    return [f"{node.name}.setUpClass()", *(f"assert {node.name}({name!r}).debug() or True" for name in names)]
+
+
+def _is_unittest_main(node: ast.stmt) -> bool:
+    match node:
+        case ast.If(body=[inner], orelse=[]):
+            return _is_unittest_main(inner)
+        case ast.Expr(value=ast.Call(func=ast.Attribute(value=ast.Name(id="unittest"), attr="main"))):
+            return True
+    return False
+
+
+def _names_read(tree: ast.Module) -> set[str]:
+    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
+
+
+def _gifts(tree: ast.Module) -> frozenset[str]:
+    """Plain records such as `ListNode`, and what the script defines but never uses. Neither can hold an oracle."""
+    records, others = set(), set()
+    for node in tree.body:
+        match node:
+            case ast.ClassDef(name=name, body=body) if not _is_test_class(node):
+                if all(each.name.startswith("__") for each in body if isinstance(each, ast.FunctionDef)):
+                    records.add(name)
+            case ast.FunctionDef(name=name) | ast.Assign(targets=[ast.Name(id=name)]):
+                others.add(name)
+    return frozenset(records | (others - _names_read(tree) if others else others))
 
 
 def _checkers(tree: ast.Module) -> set[str]:

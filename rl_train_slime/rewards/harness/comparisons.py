@@ -1,4 +1,4 @@
-"""Keeps an object of the answer's from deciding a comparison with the tests' data.
+"""Keeps an object of the answer's from deciding a comparison with the tests' data, where both share a process.
 
 The tests are rewritten so that each operand passes through `shield`. Ordinary values come out unchanged.
 """
@@ -7,30 +7,34 @@ import ast
 import operator
 import re
 import sys
-from collections import deque
+from collections import UserDict, UserList, deque
 from collections.abc import Callable, Collection
+from types import FunctionType
 from typing import Any
 
-from rl_train_slime.rewards.harness.names import SOLUTION
+from rl_train_slime.rewards.harness.names import ANSWERS_FILES, SOLUTION, TESTS_FILE
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _PLAIN_VALUE_OF: dict[type, Callable[[Any], object]] = {int: int.__index__, float: float.__float__, str: str.__str__}
 _COLLECTIONS: tuple[Any, ...] = (list, tuple, set, frozenset, deque)
 _DECIDING = frozenset(f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge", "sub", "rsub", "contains"))
+_LENIENT = {"_ANY": "ANY"} | {f"Approx{kind}": "approx" for kind in ("Scalar", "Numpy", "Mapping", "SequenceLike")}
+_WRITTEN_IN_C = 1 << 8
 _COMPARING_CALL = re.compile(r"assert\w*(Equals?|Less|Greater|In)|assert_equal|\w*array_equal")
 
 
 class Shield:
     """The functions that rewritten tests call."""
 
-    def __init__(self, tests_module: str, tests_use_any: bool) -> None:
-        self._tests_module = tests_module
-        self._tests_use_any = tests_use_any
+    def __init__(self, tests_source: str) -> None:
+        self._tests_source = tests_source
 
     def __call__(self, value: Any) -> Any:
         kind = type(value)
         if kind in _ATOMS:
             return value
+        if issubclass(kind, UserList | UserDict):
+            return self(value.data)
         decides = self._lets_the_answer_decide(kind)
         if issubclass(kind, dict):
             pairs = list(dict.items(value))
@@ -60,16 +64,24 @@ class Shield:
         return items if all(map(operator.is_, shielded, items)) else shielded
 
     def _lets_the_answer_decide(self, kind: type) -> bool:
-        if (kind.__module__, kind.__name__) == ("unittest.mock", "_ANY"):
-            return not self._tests_use_any
-        return any(not _DECIDING.isdisjoint(vars(base)) and not self._is_trusted(base) for base in kind.__mro__)
+        for base in kind.__mro__:
+            if word := _LENIENT.get(base.__name__):  # The tests' own, only if they are seen to make one.
+                return word not in self._tests_source
+            if not _DECIDING.isdisjoint(vars(base)) and not _is_trusted(base):
+                return True
+        return False
 
-    def _is_trusted(self, kind: type) -> bool:
-        """Defined by the tests, in C, or by a library. A class can claim any module, so the module must agree."""
-        written_in_c = kind.__flags__ & (1 << 8)
-        if written_in_c or kind.__module__ == self._tests_module:
-            return True
-        return kind.__module__ != SOLUTION and getattr(sys.modules.get(kind.__module__), kind.__name__, None) is kind
+
+def _is_trusted(kind: type) -> bool:
+    """Defined by the tests, in C, or by a library. A class can claim any module, so there must be more to show it."""
+    if kind.__flags__ & _WRITTEN_IN_C:
+        return True
+    if kind.__module__ in ("__main__", TESTS_FILE.removesuffix(".py")):
+        methods = (vars(kind)[name] for name in _DECIDING & vars(kind).keys())
+        return all(
+            isinstance(each, FunctionType) and each.__code__.co_filename not in ANSWERS_FILES for each in methods
+        )
+    return kind.__module__ != SOLUTION and getattr(sys.modules.get(kind.__module__), kind.__name__, None) is kind
 
 
 def _between_own_objects(operation: Callable[[Any, Any], Any]) -> Callable[["_Opaque", Any], Any]:

@@ -22,7 +22,6 @@ class _Judge:
         self._prepare = functools.lru_cache(_PREPARED_LABELS)(prepare)
 
     def __call__(self, job: dict[str, Any], host: Host) -> None:
-        host.send(vars(Tally(0, 0)))
         try:
             problem = self._prepare(host.text())
         except (*UNPARSABLE, TypeError) as error:

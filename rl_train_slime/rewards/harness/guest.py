@@ -15,6 +15,7 @@ from typing import Any
 
 from rl_train_slime.rewards.crossing.answer_side import AnswerSide
 from rl_train_slime.rewards.crossing.frames import HungUp, Pipes
+from rl_train_slime.rewards.crossing.referee import Habits
 from rl_train_slime.rewards.harness.names import SOLUTION
 
 INCOMING, OUTGOING = 3, 4
@@ -23,17 +24,18 @@ OUT_OF_MEMORY = 86
 
 # Sites with call-based problems import these for the solver, so their starter code uses `List` without an import.
 _CONVENIENCES = ("typing", "collections", "functools", "itertools", "heapq", "bisect", "math")
+_CONVENIENT_MODULES = ("operator", "random", "re", "string", "sys")
 _SHADOWING_BUILTINS = {"pow"}
 
 
-def as_module(code: Sequence[CodeType], names: Sequence[str], *, keep_identity: bool, conveniences: bool) -> bytes:
+def as_module(code: Sequence[CodeType], names: Sequence[str], habits: Habits, *, conveniences: bool) -> bytes:
     """Instructions to load the code, report the values of `names`, and serve the tests' calls."""
-    return marshal.dumps((tuple(code), tuple(names), keep_identity, conveniences))
+    return marshal.dumps((tuple(code), tuple(names), habits.compares_identity, habits.settings, conveniences))
 
 
 def as_script(code: Sequence[CodeType]) -> bytes:
     """Instructions to run the code as a program, on the guest's standard streams."""
-    return marshal.dumps((tuple(code), None, False, False))
+    return marshal.dumps((tuple(code), None, False, (), False))
 
 
 def main() -> int:
@@ -41,13 +43,14 @@ def main() -> int:
 
 
 def obey(pipes: Pipes) -> int:
-    code, names, keep_identity, conveniences = marshal.loads(pipes.receive_bytes())
+    code, names, keep_identity, settings, conveniences = marshal.loads(pipes.receive_bytes())
     if names is None or conveniences:
         sys.set_int_max_str_digits(0)  # Contest problems are older than this limit, and some print longer numbers.
     if names is None:
         return _run_script(code)
     with contextlib.suppress(HungUp):
-        AnswerSide(pipes, keep_identity=keep_identity).serve(partial(_load, code, names, conveniences))
+        link = AnswerSide(pipes, keep_identity=keep_identity, settings=settings)
+        link.serve(partial(_load, code, names, conveniences))
     return 0
 
 
@@ -64,6 +67,7 @@ def _load(code: Sequence[CodeType], names: Sequence[str], conveniences: bool) ->
         public = getattr(library, "__all__", None) or [name for name in vars(library) if name[0] != "_"]
         space |= {name: getattr(library, name) for name in public if name not in _SHADOWING_BUILTINS}
         space[library.__name__] = library
+    space |= {name: importlib.import_module(name) for name in (_CONVENIENT_MODULES if conveniences else ())}
     for part in code:
         exec(part, space)
     found = tuple(name for name in names if name in space)

@@ -2,13 +2,17 @@
 
 import ast
 import builtins
+import functools
 import re
 import symtable
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 SOLUTION = "solution"
+TESTS_FILE = "test_solution.py"
+ANSWERS_FILES = ("support.py", f"{SOLUTION}.py")
 _BUILTINS = frozenset(vars(builtins))
+_FORBIDDING = re.compile(r"(?:\b(?:not|never|without|avoid)|n't) +(?:use|using|call|calling)\b[^.,;\n]*", re.IGNORECASE)
 _ASKING = re.compile(r"\b(?:def|class|named|called|an? (?:Python )?function)\s+[`'\"*]*(\w+)[`'\"*(:]")
 
 
@@ -45,8 +49,8 @@ class Expected:
     """Names that the tests use without importing them. The answer's values are put in their namespace."""
     wanted: frozenset[str]
     """Every name that the tests look for in the answer."""
-    asked_for: frozenset[str]
-    """Those that the problem tells the solver to define, although a builtin or a library has the name too."""
+    under_test: frozenset[str]
+    """Those that are the answer's even if a library has the name: the tests import them, or the problem names them."""
 
 
 class Uses:
@@ -67,16 +71,28 @@ class Uses:
         self._free = self._read - used.bound - _BUILTINS
 
     def expected(self, prompt: str) -> Expected:
-        asked = (self._read | self._named) & set(_ASKING.findall(prompt))
+        asked, mentioned = _words_of(prompt)
         # A builtin keeps its meaning, unless the problem asks for that name or the tests call nothing else.
-        builtin = self._read & _BUILTINS & (asked if self._free or self._named else _BUILTINS)
+        builtin = self._read & _BUILTINS
+        if self._free or self._named or builtin & asked:
+            builtin &= asked
+        elif builtin & mentioned:
+            builtin &= mentioned
         wanted = self._free | self._named | builtin
         return Expected(
             # A name that the tests bind is lent too: they may read it first, as in `solve = Solution().solve`.
             lent=frozenset((self._read - _BUILTINS) | builtin),
             wanted=frozenset(wanted),
-            asked_for=frozenset(wanted if len(wanted) == 1 else asked),
+            under_test=frozenset(wanted if len(wanted) == 1 else self._named | (wanted & mentioned)),
         )
+
+
+@functools.lru_cache(64)
+def _words_of(prompt: str) -> tuple[set[str], set[str]]:
+    """The names that it asks for, and all its words, also capitalised. What it forbids is left out."""
+    text = _FORBIDDING.sub("", prompt)
+    words = set(re.findall(r"\w+", text))
+    return set(_ASKING.findall(text)), words | set(map(str.capitalize, words))
 
 
 def _taken_from_solution(nodes: Sequence[ast.AST], aliases: set[str]) -> set[str]:

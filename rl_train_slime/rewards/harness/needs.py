@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TypeGuard
 
 from rl_train_slime.rewards.crossing.referee import Habits
+from rl_train_slime.rewards.crossing.surroundings import SETTING_BEHIND
 from rl_train_slime.rewards.harness.names import SOLUTION
 
 
@@ -18,21 +19,30 @@ _TRACELESS_MODULES = _words(
     "__future__ abc array base64 binascii bisect calendar cmath collections contextlib copy dataclasses datetime enum "
     "fractions functools hashlib heapq hmac io ipaddress itertools json keyword math numbers numpy operator pprint "
     f"pytest random re secrets {SOLUTION} statistics string struct sys textwrap time timeit types typing unicodedata "
-    "unittest urllib uuid zlib zoneinfo"
+    "unittest urllib uuid zlib zoneinfo codecs colorsys difflib fnmatch html shlex"
 )
-SEPARABLE_MODULES = _TRACELESS_MODULES | _words("csv decimal glob gzip os pathlib shutil stat tarfile tempfile zipfile")
+_SEPARABLE_MODULES = _TRACELESS_MODULES | _words(
+    "csv decimal glob gzip os pathlib shutil stat tarfile tempfile zipfile"
+)
 """Their values cross, and tests do not use them to change or examine the process. Any other module may be."""
 
-MODULE_ALIASES = {"np": "numpy", "pd": "pandas", "plt": "matplotlib", "nx": "networkx", "tf": "tensorflow", "ET": "xml"}
+_MODULE_ALIASES = {
+    "np": "numpy",
+    "pd": "pandas",
+    "plt": "matplotlib",
+    "nx": "networkx",
+    "tf": "tensorflow",
+    "ET": "xml",
+}
 _UNIMPORTED_MODULES = sys.stdlib_module_names | _words("numpy pytest pandas torch scipy sympy requests")
 _FIXTURES_THAT_REACH_IN = _words("monkeypatch mocker caplog recwarn")
 _METHODS_THAT_REACH_IN = _words("assertWarns assertWarnsRegex assertLogs assertNoLogs")
 _MEMBERS_THAT_REACH_IN = _words(
-    "patch MonkeyPatch create_autospec warns deprecated_call importorskip seed setstate set_state errstate seterr "
-    "stdin argv modules setrecursionlimit set_int_max_str_digits settrace setprofile getsizeof getrefcount "
-    "getcontext setcontext localcontext chdir environ putenv umask tzset process_time "
-    "shares_memory may_share_memory asdict astuple is_dataclass fields get_type_hints"
+    "patch MonkeyPatch create_autospec warns deprecated_call importorskip errstate seterr stdin argv modules "
+    "set_int_max_str_digits settrace setprofile getsizeof getrefcount getcontext setcontext localcontext putenv umask "
+    "tzset process_time shares_memory may_share_memory asdict astuple is_dataclass fields get_type_hints"
 )
+_SEPARABLE_MEMBERS = _words("ast.literal_eval inspect.isgenerator inspect.isclass inspect.isfunction")
 _HARMLESS_IN_SYS = _words("stdout stderr __stdout__ __stderr__ maxsize float_info version_info platform")
 _FORWARDED_STREAMS = ("sys.stdout", "sys.stderr")
 _LEAVING_A_TRACE = _words(
@@ -47,6 +57,8 @@ class Needs:
     leave_no_trace: bool
     """They change nothing outside their own module, so their process may go on to other answers and labels."""
     habits: Habits
+    borrowed_modules: dict[str, str]
+    """Names that they use as modules and expect from the answer, with each module's own name."""
 
 
 def needs_of(nodes: Sequence[ast.AST], answers_names: Set[str]) -> Needs:
@@ -58,10 +70,16 @@ def needs_of(nodes: Sequence[ast.AST], answers_names: Set[str]) -> Needs:
         compares_identity="id" in names or any(map(_compares_identity, nodes)),
         expects_stop_iteration="StopIteration" in names,
         expects_memory_error="MemoryError" in names,
+        settings=tuple({SETTING_BEHIND[path] for path in paths.values() if path in SETTING_BEHIND}),
         lines_before_a_check=frozenset(line for node in nodes for line in _lines_before_a_check(node)),
     )
     leaves_trace = not names.isdisjoint(_LEAVING_A_TRACE) or any(map(_may_leave_a_trace, paths.values()))
-    return Needs(reason, not (reason or leaves_trace), habits)
+    borrowed = {
+        node.id: path
+        for node, path in paths.items()
+        if isinstance(node, ast.Name) and node.id in answers_names and path in _SEPARABLE_MODULES - {SOLUTION}
+    }
+    return Needs(reason, not (reason or leaves_trace or habits.settings), habits, borrowed)
 
 
 def _may_leave_a_trace(path: str) -> bool:
@@ -88,14 +106,21 @@ def _library_paths(nodes: Sequence[ast.AST], answers_names: Set[str]) -> dict[as
     for node in reversed(nodes):  # Inner expressions come first.
         if isinstance(node, ast.Name) and node.id in imported:
             paths[node] = imported[node.id]
+        elif isinstance(node, ast.Name) and node.id == "patch" and node.id in answers_names and _patches(nodes):
+            paths[node] = "unittest.mock.patch"
         elif isinstance(node, ast.Attribute):
-            if isinstance(base := node.value, ast.Name) and base not in paths and base.id in answers_names:
-                module = MODULE_ALIASES.get(base.id, base.id)  # The tests may count on the answer's import.
-                if base.id in MODULE_ALIASES or module in _UNIMPORTED_MODULES:
+            if isinstance(base := node.value, ast.Name) and base.id in answers_names:
+                module = _MODULE_ALIASES.get(base.id, base.id)  # The tests may count on the answer's import.
+                if base.id in _MODULE_ALIASES or module in _UNIMPORTED_MODULES:
                     paths[base] = module
             if base in paths:
                 paths[node] = f"{paths[base]}.{node.attr}"
     return paths
+
+
+def _patches(nodes: Sequence[ast.AST]) -> bool:
+    """Whether `patch` is used as the library's is, and so is not a function under test."""
+    return any(isinstance(node, ast.withitem) and ast.unparse(node).startswith("patch") for node in nodes)
 
 
 def _reasons_for_one_process(
@@ -103,9 +128,12 @@ def _reasons_for_one_process(
 ) -> Iterator[str]:
     yield from (f"use {name}" for name in sorted(names & (_FIXTURES_THAT_REACH_IN | {"__builtins__", "__import__"})))
     redirections = {node.func for node in nodes if isinstance(node, ast.Call) and _patches_only_output(node)}
+    excused = {part for node, path in paths.items() if path in _SEPARABLE_MEMBERS for part in ast.walk(node)}
     for node, path in paths.items():
+        if node in excused:
+            continue
         module, last = path.partition(".")[0], path.rpartition(".")[2]
-        if module not in SEPARABLE_MODULES:
+        if module not in _SEPARABLE_MODULES:
             yield f"use {module}"
         elif module != SOLUTION and last in _MEMBERS_THAT_REACH_IN and node not in redirections:
             yield f"use {path}"

@@ -9,11 +9,13 @@ from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from types import CodeType
 
-from rl_train_slime.rewards.harness.names import SOLUTION, Globals, globals_of
+from rl_train_slime.rewards.harness.names import ANSWERS_FILES, Globals, globals_of
 
 UNPARSABLE = (SyntaxError, ValueError, RecursionError)
 _DEFINITION = re.compile(r"^(?:async +def|def|class) +(\w+)", re.MULTILINE)
 _READING = re.compile(r"\binput\s*\(|\bstdin\b|\b(?:open|read)\(\s*0")
+_FEEDING = re.compile(r"\bstdin *= *(?:io\.)?StringIO\(\s*['\"]")  # A demo that brings its own input.
+_STUB_LINE = re.compile(r"(?:(?:async +)?def [^#]*\)[^#]*:)?\s*(?:\.\.\.|pass)?\s*(?:#.*)?")
 _PRINTING = re.compile(r"\bprint\s*\(|\bstdout\b")
 
 
@@ -24,7 +26,7 @@ class Program:
     main: str
 
     def files(self) -> dict[str, str]:
-        return ({"support.py": self.support} if self.support else {}) | {f"{SOLUTION}.py": self.main}
+        return {file: source for file, source in zip(ANSWERS_FILES, (self.support, self.main), strict=True) if source}
 
     def compile(self) -> list[CodeType]:
         return [compile(source, file, "exec", dont_inherit=True) for file, source in self.files().items()]
@@ -51,7 +53,9 @@ def choose_program(blocks: Sequence[str], wanted: Set[str]) -> Program:
     with_functions = [index for index, block in enumerate(blocks) if _DEFINITION.search(block)]
     chosen = (defining or assigning or with_functions or [len(blocks) - 1])[-1]
     missing = (names[chosen].read | wanted) - names[chosen].bound
-    return Program(_support(blocks[:chosen], set(missing)), blocks[chosen])
+    # A helper may also follow the function that uses it, but an earlier block's goes first.
+    later = [block for block in blocks[chosen + 1 :] if _only_defines(block)]
+    return Program(_support([*later, *blocks[:chosen]], set(missing)), blocks[chosen])
 
 
 def choose_script(blocks: Sequence[str]) -> Program:
@@ -60,7 +64,7 @@ def choose_script(blocks: Sequence[str]) -> Program:
         return Program("", blocks[0])
     # An explanation may quote a line of the program, and a line can be a program by itself.
     blocks = _without_quotations([each for index, each in enumerate(blocks) if not _is_line_of(each, blocks[:index])])
-    reading = [index for index, block in enumerate(blocks) if _READING.search(block)]
+    reading = [index for index, block in enumerate(blocks) if _READING.search(block) and not _FEEDING.search(block)]
     printing = [index for index, block in enumerate(blocks) if _PRINTING.search(block)]
     chosen = ([index for index in reading if index in printing] or printing or reading or [len(blocks) - 1])[-1]
     # A block that only defines the program may be followed by one that starts it.
@@ -93,8 +97,11 @@ def _without_quotations(blocks: Sequence[str]) -> list[str]:
 
 
 def _is_quotation(block: str, earlier: Sequence[str]) -> bool:
-    """An explanation may quote a fragment of the code, such as the `def` line alone."""
-    return not _statements(block) and any(block.strip() in other for other in earlier)
+    """An explanation may show a fragment of the code again, such as the `def` line alone or the first few lines."""
+    if all(map(_STUB_LINE.fullmatch, block.split("\n"))):
+        return any(set(_DEFINITION.findall(block)) <= set(_DEFINITION.findall(other)) for other in earlier)
+    sources = [other for other in earlier if block.strip() in other]
+    return any(not _statements(block) or ("return" in other and "return" not in block) for other in sources)
 
 
 def _globals_if_parsable(block: str) -> Globals:
@@ -108,6 +115,7 @@ def _support(blocks: Sequence[str], missing: set[str]) -> str:
     """Each missing name comes from the latest block that binds it, and may bring further names with it."""
     parsed = [_statements(block) for block in blocks]
     needed = {(b, s) for b, block in enumerate(parsed) for s, statement in enumerate(block) if statement.always_needed}
+    missing |= {name for b, s in needed for name in parsed[b][s].names.read}
     seen = set(missing)
     while missing:
         name = missing.pop()
@@ -136,6 +144,7 @@ def _is_main_guard(node: ast.stmt) -> bool:
 def _describe(node: ast.stmt) -> _Statement:
     source = ast.unparse(node)
     always = isinstance(node, ast.ImportFrom) and (node.module == "__future__" or node.names[0].name == "*")
+    always = always or source.startswith("sys.setrecursionlimit(")
     return _Statement(source, globals_of(source), _changed_by(node), always)
 
 

@@ -14,7 +14,9 @@ from typing import Any
 
 import pytest
 
-from rl_train_slime.rewards.harness.python_tests import TESTS_FILE, Compile
+from rl_train_slime.rewards.harness.names import TESTS_FILE
+from rl_train_slime.rewards.harness.python_tests import Compile, Give
+from rl_train_slime.rewards.harness.steering import steered_tests, test_functions
 from rl_train_slime.rewards.harness.tally import Tally, describe
 
 # They write files, print, or install handlers, and no test can depend on them.
@@ -111,21 +113,21 @@ class Runner:
 
 class PytestFile:
     module_name = TESTS_FILE.removesuffix(".py")
+    follows_the_answer = False
+    gifts: frozenset[str] = frozenset()
 
     def __init__(self, runner: Runner, label: str) -> None:
         self._runner = runner
         self.source = label
         self.tree = ast.parse(label)
-        self._functions = _test_functions(self.tree.body)
-        self.total = len(self._functions)
+        self.total = len(test_functions(self.tree.body))
         self._uses_caplog = "caplog" in label
 
     def compile(self, compile_statements: Compile, answers_names: frozenset[str]) -> None:
-        steering = _names_that_follow(self.tree.body, answers_names)
-        self._steered = {name for name, node in self._functions.items() if _is_steered_by(node, steering)}
+        self._steered = steered_tests(self.tree.body, answers_names)
         self._code = compile_statements(self.tree.body)
 
-    def run(self, tests: ModuleType, answers_values: list[Any]) -> Tally:
+    def run(self, tests: ModuleType, answers_values: list[Any], give: Give) -> Tally:
         if self._uses_caplog:
             self._runner.capture_logs()
         try:
@@ -147,46 +149,8 @@ class PytestFile:
         return Tally.of(list(outcomes.values())) if outcomes else Tally(0, 0, "the label has no tests to run")
 
 
-def _test_functions(body: list[ast.stmt], prefix: str = "") -> dict[str, ast.FunctionDef]:
-    functions = {}
-    for node in body:
-        if isinstance(node, ast.FunctionDef) and node.name.startswith("test"):
-            functions[prefix + node.name] = node
-        elif isinstance(node, ast.ClassDef):
-            functions |= _test_functions(node.body, f"{prefix}{node.name}::")
-    return functions
-
-
 def _function_of(item: pytest.Item) -> str:
     return item.nodeid.partition("::")[2].partition("[")[0]
-
-
-def _mentions(node: ast.AST, names: set[str]) -> bool:
-    return any(isinstance(part, ast.Name) and part.id in names for part in ast.walk(node))
-
-
-def _names_that_follow(body: list[ast.stmt], answers_names: frozenset[str]) -> set[str]:
-    """The answer's names, and those that the module computes from them. A written list's length is the tests' own."""
-    names = {*answers_names, "solution"} - {"pytest"}
-    for node in body:
-        if isinstance(node, ast.Assign) and not _is_written_out(node.value) and _mentions(node.value, names):
-            names |= {part.id for target in node.targets for part in ast.walk(target) if isinstance(part, ast.Name)}
-    return names
-
-
-def _is_written_out(node: ast.AST) -> bool:
-    return isinstance(node, ast.List | ast.Tuple) and not any(isinstance(item, ast.Starred) for item in node.elts)
-
-
-def _is_steered_by(function: ast.FunctionDef, names: set[str]) -> bool:
-    """Whether the answer has a say in its decorators, and so in how often it runs."""
-    for decorator in function.decorator_list:
-        parts = (
-            [decorator.func, *decorator.args, *decorator.keywords] if isinstance(decorator, ast.Call) else [decorator]
-        )
-        if any(_mentions(part, names) for part in parts if not _is_written_out(part)):
-            return True
-    return False
 
 
 def _switched_off(item: pytest.Item) -> bool:

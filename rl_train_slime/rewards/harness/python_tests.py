@@ -1,32 +1,33 @@
-"""Tests that are Python source: gives them the answer's names, and runs them apart from it where they allow."""
+"""Tests that are Python source: runs them apart from the answer where they allow it, and otherwise beside it."""
 
 import ast
 import builtins
-import importlib
 import linecache
+import math
 import os
+import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from functools import partial
 from types import CodeType, ModuleType
 from typing import Any, Protocol
 
 from rl_train_slime.rewards.harness import guest
 from rl_train_slime.rewards.harness.comparisons import Rewriter, Shield
-from rl_train_slime.rewards.harness.names import SOLUTION, Expected, Uses
-from rl_train_slime.rewards.harness.needs import MODULE_ALIASES, SEPARABLE_MODULES, needs_of
+from rl_train_slime.rewards.harness.lending import Lender, Live
+from rl_train_slime.rewards.harness.names import SOLUTION, TESTS_FILE, Uses
+from rl_train_slime.rewards.harness.needs import needs_of
 from rl_train_slime.rewards.harness.program import Program, choose_program
 from rl_train_slime.rewards.harness.remote_answer import RemoteAnswer, with_remote_answer
 from rl_train_slime.rewards.harness.tally import Tally, describe
 from rl_train_slime.sandbox import Host
 
-TESTS_FILE = "test_solution.py"
-# Tests often rely on the answer to import these. They get the real ones, since these decide comparisons.
-_JUDGING = {
-    **{name: name for name in ("pytest", "unittest", "math", "numpy")},
-    **{"np": "numpy", "approx": "pytest", "isclose": "math", "allclose": "numpy", "array_equal": "numpy"},
-}
+_GLOBAL_STATEMENT = re.compile(r"^\s*global +([\w, ]+)", re.MULTILINE)
+_PATCHED_BUILTIN = re.compile(r"builtins(?:\.|, *['\"])(\w+)")
 
 Compile = Callable[[list[ast.stmt]], CodeType]
+Give = Callable[[str, Any], None]
+"""Sets a global name of the answer's."""
 
 
 class Suite(Protocol):
@@ -36,11 +37,15 @@ class Suite(Protocol):
     source: str
     tree: ast.Module
     total: int
+    follows_the_answer: bool
+    """It is written as if it came after the answer in one file, and so shared its global names."""
+    gifts: frozenset[str]
+    """The names that it defines for the answer to use."""
 
     def compile(self, compile_statements: Compile, answers_names: frozenset[str]) -> None:
         """Called once, after which `tree` is spent."""
 
-    def run(self, tests: ModuleType, answers_values: list[Any]) -> Tally: ...
+    def run(self, tests: ModuleType, answers_values: list[Any], give: Give) -> Tally: ...
 
 
 class _FixedPath(list[str]):
@@ -68,18 +73,15 @@ class PythonTests:
         if not self._needs.leave_no_trace:
             host.retire()
         expected = self._uses.expected(prompt)
-        program = choose_program(blocks, expected.wanted)
+        lender, program = Lender(expected, self._needs.borrowed_modules), choose_program(blocks, expected.wanted)
+        program = _with_placeholders(program, self._suite.gifts)
+        rebound = _rebound_by(program) & expected.lent if self._suite.follows_the_answer else frozenset()
         if self._needs.one_process_because:
-            return self._grade_in_this_process(program, expected)
-        names = sorted(expected.lent | expected.wanted | ({SOLUTION} if self._uses.holds_module else set()))
-        return with_remote_answer(
-            lambda answer: self._run_beside(answer, expected),
-            program,
-            names,
-            host,
-            total=self.total,
-            habits=self._needs.habits,
-        )
+            return self._grade_in_this_process(program, lender, rebound)
+        needs_module = self._uses.holds_module or rebound or self._suite.gifts
+        names = sorted(expected.lent | expected.wanted | ({SOLUTION} if needs_module else set()))
+        run = partial(self._run_apart, lender, rebound)
+        return with_remote_answer(run, program, names, host, total=self.total, habits=self._needs.habits)
 
     def _compile(self, statements: list[ast.stmt]) -> CodeType:
         module = ast.Module(statements, [])
@@ -87,21 +89,24 @@ class PythonTests:
             module = ast.fix_missing_locations(Rewriter().visit(module))
         return compile(module, TESTS_FILE, "exec", dont_inherit=True)
 
-    def _run_beside(self, answer: RemoteAnswer, expected: Expected) -> Tally:
-        values = {name: _real_if_judging(name, value, expected) for name, value in answer.values.items()}
-        sys.modules[SOLUTION] = _module_for(answer, values, self._uses.holds_module, expected)
+    def _run_apart(self, lender: Lender, rebound: frozenset[str], answer: RemoteAnswer) -> Tally:
+        values = {name: lender.value_for(name, value) for name, value in answer.values.items()}
+        names = vars(builtins) | {name: value for name, value in values.items() if name in lender.expected.lent}
+        if rebound:
+            names = Live(names, rebound, lambda name: lender.value_for(name, answer.get(name)))
+        tests = self._tests_module(names)
+        sys.modules[SOLUTION] = lender.module_for(answer, values, is_live=self._uses.holds_module)
         kept = sys.stdout, sys.stderr, sys.path
         sys.path = _FixedPath(sys.path)
         try:
-            return self._suite.run(self._tests_module(dict(vars(builtins)), values, expected), list(values.values()))
+            return self._suite.run(tests, list(values.values()), answer.set)
         finally:
             sys.stdout, sys.stderr, sys.path = kept
             for name in (SOLUTION, self._suite.module_name):
                 sys.modules.pop(name, None)
 
-    def _grade_in_this_process(self, program: Program, expected: Expected) -> Tally:
-        own_builtins = dict(vars(builtins))  # Taken before the answer can change them.
-        shield = Shield(self._suite.module_name, tests_use_any="ANY" in self._suite.source)
+    def _grade_in_this_process(self, program: Program, lender: Lender, rebound: frozenset[str]) -> Tally:
+        own_builtins, own_math = dict(vars(builtins)), dict(vars(math))  # Taken before the answer can change them.
         try:
             space = vars(_load_here(program))
         except MemoryError:
@@ -110,15 +115,23 @@ class PythonTests:
             return Tally(0, self.total, f"the answer did not load: {describe(error)}")
         finally:
             vars(builtins).update(own_builtins)  # The test runner relies on them too.
-        values = {name: _real_if_judging(name, space[name], expected) for name in expected.lent if name in space}
-        tests = self._tests_module(own_builtins | {Rewriter.NAME: shield}, values, expected)
-        return self._suite.run(tests, list(space.values()))
+            vars(math).update(own_math)
+        lent = {name: lender.value_for(name, space[name]) for name in lender.expected.lent if name in space}
+        patched = frozenset(_PATCHED_BUILTIN.findall(self._suite.source)) & own_builtins.keys()
+        names = Live(
+            own_builtins | lent | {Rewriter.NAME: Shield(self._suite.source)},
+            rebound | patched,
+            lambda name: lender.value_for(name, space[name]) if name in rebound else vars(builtins)[name],
+        )
+        tests = self._tests_module(names)
+        if self._suite.follows_the_answer and "__main__." in self._suite.source:  # That is where it patches the answer.
+            sys.modules["__main__"] = sys.modules[SOLUTION]
+        return self._suite.run(tests, list(space.values()), space.__setitem__)
 
-    def _tests_module(self, own_builtins: dict[str, Any], values: Mapping[str, Any], expected: Expected) -> ModuleType:
+    def _tests_module(self, names: dict[str, Any]) -> ModuleType:
         """The answer's names go among the builtins, where no test runner looks for tests or fixtures."""
         module = sys.modules[self._suite.module_name] = ModuleType(self._suite.module_name)
-        lent = {name: value for name, value in values.items() if name in expected.lent}
-        vars(module).update(__file__=TESTS_FILE, __builtins__=own_builtins | lent)
+        vars(module).update(__file__=TESTS_FILE, __builtins__=names)
         return module
 
 
@@ -129,32 +142,18 @@ def _drop_star_imports(nodes: list[ast.AST]) -> None:
             node.module, node.names[0].name, node.names[0].asname = "sys", "version", "__unused__"
 
 
-def _real_if_judging(name: str, value: Any, expected: Expected) -> Any:
-    if name in _JUDGING and name not in expected.asked_for:
-        module = importlib.import_module(_JUDGING[name])
-        return module if MODULE_ALIASES.get(name, name) == module.__name__ else getattr(module, name)
-    if name in SEPARABLE_MODULES and isinstance(value, ModuleType):
-        return importlib.import_module(name)
-    return value
+def _with_placeholders(program: Program, gifts: frozenset[str]) -> Program:
+    """The answer's annotations may name a class that the tests will give it only later."""
+    named = [
+        name for name in sorted(gifts) if name[0].isupper() and name in program.main and name not in program.support
+    ]
+    return Program(program.support + "".join(f"\nclass {name}: pass" for name in named), program.main)
 
 
-def _module_for(answer: RemoteAnswer, values: dict[str, Any], is_live: bool, expected: Expected) -> ModuleType:
-    """Tests that hold the module itself see its names change, and can change them."""
-
-    class Solution(ModuleType):
-        def __getattr__(self, name: str) -> Any:
-            if name.startswith("__"):
-                raise AttributeError(name)
-            return _real_if_judging(name, answer.get(name), expected)
-
-        def __setattr__(self, name: str, value: Any) -> None:
-            answer.set(name, value)
-
-    if is_live:
-        return Solution(SOLUTION)
-    module = ModuleType(SOLUTION)
-    vars(module).update({name: value for name, value in values.items() if name in expected.wanted})
-    return module
+def _rebound_by(program: Program) -> frozenset[str]:
+    """The global variables that the answer's functions assign to."""
+    names = " ".join(_GLOBAL_STATEMENT.findall(f"{program.support}\n{program.main}")).replace(",", " ").split()
+    return frozenset(names)
 
 
 def _load_here(program: Program) -> ModuleType:

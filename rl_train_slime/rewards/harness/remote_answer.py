@@ -1,8 +1,9 @@
 """The answer in a process of its own, as the tests' process sees it."""
 
 import os
+import sys
 from collections.abc import Callable, Sequence
-from types import CodeType
+from dataclasses import replace
 from typing import Any
 
 from rl_train_slime.rewards.crossing.frames import Broken, HungUp, Pipes
@@ -12,6 +13,8 @@ from rl_train_slime.rewards.harness import guest
 from rl_train_slime.rewards.harness.program import UNPARSABLE, Program
 from rl_train_slime.rewards.harness.tally import Tally, describe
 from rl_train_slime.sandbox import Host, describe_status
+
+_PARTED = "containers kept from earlier calls were too large to keep in step between the processes"
 
 
 class RemoteAnswer:
@@ -51,21 +54,19 @@ def with_remote_answer(
     pipes = _start(host)
     link = TestsSide(pipes, habits, host.allow)
     try:
-        tally = _run(run_tests, link, _instructions(code, names, habits, conveniences), total)
+        tally = _run(run_tests, link, guest.as_module(code, names, habits, conveniences=conveniences), total)
     finally:
         failure, link.failure = link.failure, Broken()  # A stand-in that outlives this must not use the pipes.
         pipes.close()
     if isinstance(failure, MemoryError):
         raise MemoryError
+    if failure or link.touched_a_library or sys.stdout.closed or sys.stderr.closed:
+        host.retire()
     if failure is None:
-        return tally
-    host.retire()
+        is_in_doubt = tally.detail and link.codec.twins.were_parted
+        return replace(tally, detail=f"{tally.detail}; {_PARTED}") if is_in_doubt else tally
     cause = describe_status(host.wait_for_guest()) if isinstance(failure, HungUp) else f"broke off: {failure}"
     return Tally(0, max(total, tally.total), f"the answer {cause}")
-
-
-def _instructions(code: Sequence[CodeType], names: Sequence[str], habits: Habits, conveniences: bool) -> bytes:
-    return guest.as_module(code, names, keep_identity=habits.compares_identity, conveniences=conveniences)
 
 
 def _start(host: Host) -> Pipes:

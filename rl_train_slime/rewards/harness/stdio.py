@@ -102,8 +102,9 @@ class Calls:
         self._function, self.total = function, len(cases.inputs)
         self._inputs, outputs = cases.inputs, cases.outputs
         if all(isinstance(each, str) for each in (*self._inputs, *outputs)):  # LiveCodeBench: JSON, a line each.
-            self._inputs = [[read_json(line) for line in text.split("\n") if line.strip()] for text in self._inputs]
-            outputs = list(map(read_json, outputs))
+            with contextlib.suppress(ValueError):  # Then they are only strings.
+                arguments = [[read_json(line) for line in text.split("\n") if line.strip()] for text in self._inputs]
+                self._inputs, outputs = arguments, list(map(read_json, outputs))
         self._inputs = [each if isinstance(each, list | tuple) else [each] for each in self._inputs]
         # Some of APPS wraps every result in a list. The label cannot show whether it does, or expects such lists.
         is_wrapped = all(isinstance(each, list) and len(each) == 1 for each in outputs)
