@@ -93,18 +93,13 @@ def groups_of(data: Path) -> list[Group]:
 
 def is_heavy(group: Group, grader: Grader) -> bool:
     """The answers' own work costs the same under any grader, so a problem where it is large measures no grader."""
-    started = time.monotonic()
-    grader.grade(group.answers()[:1])
-    return time.monotonic() - started > 1 or _slowest(group, grader) > _HEAVY_SECONDS
 
-
-def _slowest(group: Group, grader: Grader) -> float:
     def seconds(answer: Answer, attempt: int) -> float:
         started = time.monotonic()
         grader.grade([Answer(f"{answer.prompt} {attempt}", answer.response, answer.label)])
         return time.monotonic() - started
 
-    return max(next((s for n in range(3) if (s := seconds(a, n)) <= _HEAVY_SECONDS), 1.0) for a in group.answers())
+    return any(all(seconds(answer, attempt) > _HEAVY_SECONDS for attempt in range(3)) for answer in group.answers())
 
 
 def main(data: Path, problems: int) -> bool:

@@ -1,27 +1,27 @@
 """Grades batches of answers on a bounded set of workers, and retries what the grader itself got wrong."""
 
-import contextlib
+import math
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from functools import partial
-from typing import TYPE_CHECKING, Self
+from typing import Self
+from weakref import WeakKeyDictionary
 
 from rl_train_slime.errors import UserError
 from rl_train_slime.rewards.catalogue import make_reward
 from rl_train_slime.rewards.contract import Answer, GraderFault, Status, Verdict
 from rl_train_slime.rewards.cores import available_cores
 from rl_train_slime.rewards.extraction import END_OF_THINKING
+from rl_train_slime.rewards.inbox import Inbox
 from rl_train_slime.rewards.workers import Workers
 from rl_train_slime.sandbox import Limits
-
-if TYPE_CHECKING:
-    import asyncio
 
 _PAUSES_BEFORE_ATTEMPTS = (0, 0.1, 0.5, 2)
 _REMOTE_WORKERS = 16  # They only wait for a server, so the number of cores does not matter.
 _READ_AHEAD_A_WORKER = 256  # Enough to keep the others busy while one answer runs into its limit.
+_READ_AHEAD_CHARACTERS = 256 << 20  # Contest problems have labels of megabytes.
 
 
 class Grader:
@@ -46,28 +46,30 @@ class Grader:
         self._require_thinking = require_thinking or reward == "oci"
         self._workers = Workers(workers)
         self._read_ahead = _READ_AHEAD_A_WORKER * workers
+        self._inboxes: WeakKeyDictionary[object, Inbox] = WeakKeyDictionary()
         self._closed = threading.Event()
 
     def grade(self, answers: Iterable[Answer]) -> list[Verdict]:
-        return list(self._in_order(answers, read_ahead=None))
+        return list(self._in_order(answers, math.inf, math.inf))
 
     def stream(self, answers: Iterable[Answer]) -> Iterator[Verdict]:
         """Like `grade`, but holds only a bounded number of answers at a time."""
-        return self._in_order(answers, self._read_ahead)
+        return self._in_order(answers, self._read_ahead, _READ_AHEAD_CHARACTERS)
 
     async def grade_async(self, answers: Iterable[Answer]) -> list[Verdict]:
         import asyncio  # Slow to import, and already loaded by whoever awaits this.
 
         loop = asyncio.get_running_loop()
-        pending: list[asyncio.Future[Verdict]] = []
+        inbox = self._inboxes.get(loop) or self._inboxes.setdefault(loop, Inbox(self._submit))
+        pending, verdicts = [inbox.put(answer, loop) for answer in answers], []
         try:
-            for answer in answers:
-                pending.append(future := loop.create_future())
-                self._submit(answer, future.cancelled, partial(_deliver_on_loop, future))
-            return [await future for future in pending]
-        finally:
+            for future in pending:
+                verdicts.append(await future)
+        except BaseException:
             for future in pending:
                 future.cancel()
+            raise
+        return verdicts
 
     def close(self) -> None:
         """End every process that the grader started. Answers that are still waiting get the status `error`."""
@@ -81,17 +83,21 @@ class Grader:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _in_order(self, answers: Iterable[Answer], read_ahead: int | None) -> Iterator[Verdict]:
-        pending: deque[Future[Verdict]] = deque()
-        abandoned = threading.Event()
+    def _in_order(self, answers: Iterable[Answer], most_answers: float, most_characters: float) -> Iterator[Verdict]:
+        pending: deque[tuple[Future[Verdict], int]] = deque()
+        abandoned, held = threading.Event(), 0
         try:
             for answer in answers:
-                pending.append(future := Future[Verdict]())
+                size = sum(len(part) for part in vars(answer).values() if isinstance(part, str))
+                pending.append((future := Future[Verdict](), size))
+                held += size
                 self._submit(answer, abandoned.is_set, future.set_result)
-                if len(pending) == read_ahead:
-                    yield pending.popleft().result()
+                while len(pending) >= most_answers or held > most_characters:
+                    future, size = pending.popleft()
+                    held -= size
+                    yield future.result()
             while pending:
-                yield pending.popleft().result()
+                yield pending.popleft()[0].result()
         finally:
             abandoned.set()
 
@@ -123,12 +129,3 @@ class Grader:
         if self._require_thinking and END_OF_THINKING not in answer.response:
             return Verdict(self._reward.lowest(answer), Status.NO_ANSWER, detail=f"no {END_OF_THINKING}")
         return self._reward.score(answer)
-
-
-def _deliver_on_loop(future: "asyncio.Future[Verdict]", verdict: Verdict) -> None:
-    def resolve() -> None:
-        if not future.cancelled():
-            future.set_result(verdict)
-
-    with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
-        future.get_loop().call_soon_threadsafe(resolve)

@@ -1,5 +1,6 @@
 """Threads that share out tasks so that one thread tends to get a whole group."""
 
+import contextlib
 import queue
 import threading
 from collections import deque
@@ -27,7 +28,7 @@ class Workers:
         self._closed = False
 
     def submit(self, group: Hashable, task: Task) -> None:
-        """It waits for no worker and starts none, because an event loop calls it thousands of times in one turn."""
+        """It waits for no worker and starts none, because an event loop calls it."""
         with self._starting:
             if self._closed:
                 raise RuntimeError("The grader is closed.")
@@ -54,13 +55,27 @@ class Workers:
                     self._idle -= 1
                     self._change.notify()
                 elif len(self._threads) < self._count:
-                    self._threads.append(threading.Thread(target=self._work, name="grader", daemon=True))
-                    self._threads[-1].start()
+                    self._add_thread()
+                while not self._threads and self._groups:  # The host allows no more threads, so this one works.
+                    self._take(next(iter(self._groups)))()
         with self._change:
             self._count = 0
             self._change.notify_all()
         for thread in self._threads:
             thread.join()
+
+    def _add_thread(self) -> None:
+        thread = threading.Thread(target=self._work, name="grader", daemon=True)
+        with contextlib.suppress(RuntimeError):
+            thread.start()
+            self._threads.append(thread)
+
+    def _take(self, group: Hashable) -> Task:
+        self._unclaimed.pop(group, None)
+        task = self._groups[group].popleft()
+        if not self._groups[group]:
+            del self._groups[group]
+        return task
 
     def _work(self) -> None:
         group: Hashable = None
@@ -76,9 +91,6 @@ class Workers:
                     self._unclaimed[group] = None
                 if group not in self._groups or stay >= _LONGEST_STAY:
                     group, stay = next(iter(self._unclaimed or self._groups)), 0
-                self._unclaimed.pop(group, None)
-                task = self._groups[group].popleft()
-                if not self._groups[group]:
-                    del self._groups[group]
+                task = self._take(group)
             stay += 1
             task()

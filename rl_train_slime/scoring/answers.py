@@ -4,8 +4,8 @@ import json
 from typing import Any
 
 from rl_train_slime.rewards import Answer
+from rl_train_slime.rewards.extraction import END_OF_THINKING
 
-END_OF_THINKING = "</think>"
 _THINKING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 

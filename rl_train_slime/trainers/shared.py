@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from rl_train_slime.engines.faults import FaultTally
 from rl_train_slime.rewards import Answer, Grader, Status, Verdict, check_ready
-from rl_train_slime.scoring.answers import END_OF_THINKING
+from rl_train_slime.rewards.extraction import END_OF_THINKING
 from rl_train_slime.scoring.summary import printable
 from rl_train_slime.trainers.settings import Settings
 

@@ -159,6 +159,21 @@ def test_a_worker_finishes_a_group_before_it_begins_the_next():
     assert "".join(order) == "aaabbb"
 
 
+def test_tasks_still_run_on_a_host_that_allows_no_more_threads(monkeypatch):
+    workers, done, start = Workers(2), [], threading.Thread.start
+
+    def start_only_the_dispatcher(thread):
+        if thread.name == "grader":
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", start_only_the_dispatcher)
+    for number in range(3):
+        workers.submit(number, partial(done.append, number))
+    workers.close()
+    assert done == [0, 1, 2]
+
+
 def test_a_stream_reads_a_bounded_way_ahead(own):
     answers = (Answer("", str(n), "") for n in itertools.count())
     with Grader(own(lambda _, response, __: int(response)), workers=1) as grader:

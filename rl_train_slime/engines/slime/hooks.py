@@ -1,6 +1,7 @@
 """Functions that slime imports and calls inside its own processes."""
 
 import functools
+import gc
 import json
 import logging
 import os
@@ -42,6 +43,7 @@ def _recipe() -> Recipe:
 
 @functools.cache
 def _grader(reward: str, thinking: bool = False) -> Grader:
+    gc.freeze()  # A burst of samples sets off a full collection, which would walk every import on slime's event loop.
     if RUN_DIR_VARIABLE in os.environ:
         return grader_for(_recipe(), reward)
     return Grader(reward, Limits(), require_thinking=thinking)  # Someone's own launcher named our reward.
