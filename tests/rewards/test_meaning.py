@@ -397,6 +397,10 @@ def test_it_holds_apart_as_in_one_process(grade, name):
         assert (verdict.status, verdict.detail) == ("passed", "")
 
 
+def test_a_variable_may_have_a_modules_name(grade):
+    assert grade("def test_it(): assert string.upper() == 'A'", "string = 'a'").status == "passed"
+
+
 def test_the_module_itself_is_live(grade):
     label = """
         import solution

@@ -36,7 +36,7 @@ class Lender:
     def value_for(self, name: str, answers: Any) -> Any:
         if type(answers) is type and answers in DATA_CLASSES and answers.__name__ == name:
             return answers
-        if name in self._modules:
+        if name in self._modules and type(answers) not in DATA_CLASSES:  # A variable may be called `array`.
             return importlib.import_module(self._modules[name])
         if name in _HOME_OF and name not in self.expected.under_test:
             return getattr(importlib.import_module(_HOME_OF[name]), name)
