@@ -1,5 +1,6 @@
 """The rewards that run a label's tests against the answer's code, in the sandbox."""
 
+import contextlib
 import hashlib
 import json
 from abc import ABC, abstractmethod
@@ -42,11 +43,17 @@ class _UnitTests(ABC):
 
     def _run(self, job: object, label: str) -> Verdict:
         try:
-            outcome = self._sandbox.run(job, label)
+            outcome = self._outcome(job, label)
         except SandboxFault as fault:
             raise GraderFault(f"the sandbox failed: {fault}") from fault
         verdict = _read(outcome)
         return replace(verdict, reward=self.value(verdict))
+
+    def _outcome(self, job: object, label: str) -> Outcome:
+        """A process that was killed is replaced at once, so the first fault is worth no pause."""
+        with contextlib.suppress(SandboxFault):
+            return self._sandbox.run(job, label)
+        return self._sandbox.run(job, label)
 
     def lowest(self, answer: Answer) -> float:
         return -1.0
