@@ -99,11 +99,11 @@ class Link(ABC):
         return values[0]
 
     def attribute(self, stand_in: Any, name: str) -> Any:
-        if method := self._methods.get((id(stand_in), name)):
-            return method[0]
+        if (key := (id(stand_in), name)) in self._methods:
+            return self._methods[key]
         value, is_method = self.ask("get", stand_in, name)
         if is_method is True:
-            self._methods[id(stand_in), name] = [value]
+            self._methods[key] = value
         return value
 
     def special(self, stand_in: Any, name: str, arguments: tuple[Any, ...]) -> Any:

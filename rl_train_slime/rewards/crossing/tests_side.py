@@ -73,10 +73,10 @@ class TestsSide(Link):
 
     def library_class(self, module: str, name: str) -> type | None:
         found = classes.find_loaded(module, name)
-        if not issubclass(type(found), type) or not classes.library_name(found):
+        if not issubclass(type(found), type) or not _is_where_it_claims(found):
             return None
         homes = {str(base.__module__).partition(".")[0] for base in found.__mro__}
-        return None if homes & _TEST_MACHINERY or not _is_where_it_claims(found) else found
+        return None if homes & _TEST_MACHINERY else found
 
     def may_be_real(self, kind: type) -> bool:
         return kind in classes.DATA_CLASSES or issubclass(kind, BaseException)

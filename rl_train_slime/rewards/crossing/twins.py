@@ -102,7 +102,7 @@ class Twins:
     def _review_level(self, level: _Level, changed: list[tuple[_Twin, Sequence[Any]]], parted: list[int]) -> None:
         kept = []
         for twin in level.twins:
-            if twin.number not in self._by_number or twin.seen is None:
+            if twin.seen is None:  # The far side has ended it.
                 continue
             if not is_unchanged(twin.shape, twin.seen, twin.value):
                 twin.seen = twin.shape.read(twin.value)
