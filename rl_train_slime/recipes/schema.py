@@ -141,6 +141,8 @@ class Sandbox(Section):
     """Answers that one machine grades at once. The default is the cores that the container has."""
     max_fault_rate: Annotated[float, Field(ge=0, le=1)] = DEFAULT_MAX_FAULT_RATE
     """The run stops when the grader fails on a larger share of the latest answers."""
+    outage_seconds: NonNegativeFloat | None = None
+    """How long answers wait for a reward server that has stopped answering."""
 
     @property
     def limits(self) -> Limits:
