@@ -1,6 +1,7 @@
 """What goes into a reward and what comes out."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Protocol
 
@@ -30,6 +31,8 @@ class Verdict:
     tests_passed: int = 0
     tests_total: int = 0
     detail: str = ""
+    parts: Mapping[str, float] = field(default_factory=dict, hash=False)
+    """For a mix, each part's reward before its weight. Empty otherwise, and when the status is `error`."""
 
     @classmethod
     def of_score(cls, score: float) -> "Verdict":

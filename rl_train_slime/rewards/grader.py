@@ -37,6 +37,7 @@ class Grader:
         *,
         require_thinking: bool = False,
         workers: int | None = None,
+        outage_seconds: float | None = None,
     ) -> None:
         if workers is None:
             workers = _REMOTE_WORKERS if reward == "coderm" else available_cores()

@@ -1,0 +1,59 @@
+"""Where the reward servers are, as the environment says."""
+
+from collections.abc import Mapping
+from urllib.parse import urlsplit
+
+from rl_train_slime.errors import UserError
+
+CODERM_VARIABLE = "CODERM_URL"
+EXEC_VARIABLE = "EXEC_URL"
+TOKEN_VARIABLE = "RL_TRAIN_TOKEN"
+DEFAULT_CODERM_URL = "http://localhost:8100"
+
+
+def coderm_urls(environment: Mapping[str, str]) -> list[str]:
+    return _listed(CODERM_VARIABLE, environment) or [DEFAULT_CODERM_URL]
+
+
+def exec_urls(environment: Mapping[str, str]) -> list[str]:
+    """Empty when tests are to run on this machine."""
+    return _listed(EXEC_VARIABLE, environment)
+
+
+def bearer_token(environment: Mapping[str, str]) -> str:
+    """Empty when there is none."""
+    token = environment.get(TOKEN_VARIABLE, "").strip()
+    if not (token.isascii() and token.isprintable()):
+        raise UserError(f"{TOKEN_VARIABLE} has a character that HTTP cannot send. Use printable ASCII only.")
+    return token
+
+
+def _listed(variable: str, environment: Mapping[str, str]) -> list[str]:
+    text = environment.get(variable, "")
+    if "@" in text:  # Before splitting, since a password may hold a comma.
+        raise UserError(f"{variable} holds a user name or a password. Remove it, and use {TOKEN_VARIABLE} instead.")
+    urls = [url for entry in text.split(",") if (url := entry.strip().rstrip("/"))]
+    for url in urls:
+        if "?" in url or "#" in url:  # Not quoted, since a query may hold a key.
+            raise UserError(f"{variable} has a URL with a '?' or a '#'. Give only http://HOST:PORT.")
+        if flaw := _flaw(url):
+            raise UserError(f"{variable} lists {url!r}, which {flaw}. Write http://HOST:PORT, with commas between.")
+    return list(dict.fromkeys(urls))
+
+
+def _flaw(url: str) -> str | None:
+    if not url.lower().startswith(("http://", "https://")):
+        return "does not start with http:// or https://"
+    if " " in url or not url.isprintable():
+        return "has a space or a control character"
+    try:
+        address = urlsplit(url)
+        (address.hostname or "").encode("idna")
+    except ValueError:
+        return "has no valid host"
+    try:
+        if address.port == 0:
+            raise ValueError
+    except ValueError:
+        return "has no valid port"
+    return None if address.hostname else "has no valid host"
