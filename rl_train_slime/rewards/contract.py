@@ -1,6 +1,6 @@
 """What goes into a reward and what comes out."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Protocol
@@ -21,6 +21,8 @@ class Answer:
     prompt: str
     response: str
     label: str
+    question: str = field(default="", compare=False)
+    """The same prompt in the form that a reward model should get, if that is not `prompt` itself."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,15 @@ class Verdict:
     def of_score(cls, score: float) -> "Verdict":
         """For a reward that runs no tests, a score above 0 counts as a pass."""
         return cls(score, Status.PASSED if score > 0 else Status.FAILED)
+
+    @classmethod
+    def of_fault(cls, error: BaseException) -> "Verdict":
+        """A flaw of ours is no verdict either, and must not leave the caller waiting."""
+        cause = str(error) if isinstance(error, GraderFault) else f"the grader raised {type(error).__name__}: {error}"
+        return cls(None, Status.ERROR, detail=cause)
+
+
+CLOSED = Verdict(None, Status.ERROR, detail="the grader is closed")
 
 
 class GraderFault(Exception):
@@ -57,3 +68,16 @@ class Reward(Protocol):
         """Raises UserError if this reward cannot work here."""
 
     def close(self) -> None: ...
+
+
+class Scorer(Protocol):
+    """Gets a reward's verdicts in the background: on threads, from servers, or from the parts of a mix."""
+
+    def submit(self, answer: Answer, abandoned: Callable[[], bool], deliver: Callable[[Verdict], None]) -> None:
+        """Never blocks. Calls `deliver` once, from any thread, though it need not once `abandoned()` is true."""
+
+    def check_ready(self) -> None:
+        """Raises UserError if this reward cannot work here."""
+
+    def close(self) -> None:
+        """Answers that are still waiting get the status `error`."""

@@ -4,24 +4,36 @@ import json
 from typing import Any
 
 from rl_train_slime.rewards import Answer
+from rl_train_slime.rewards.catalogue import MODEL_REWARD
 from rl_train_slime.rewards.extraction import END_OF_THINKING
+from rl_train_slime.rewards.mix import parts_of
 
 _THINKING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 
 def needs_label(reward: str) -> bool:
-    return reward != "coderm"
+    return any(part != MODEL_REWARD for part in parts_of(reward))
+
+
+def needs_prompt(reward: str) -> bool:
+    return MODEL_REWARD in parts_of(reward)
 
 
 def make_answer(prompt: Any, response: Any, label: Any) -> Answer:
     """Raises ValueError for a shape that it does not know."""
-    return Answer(_prompt_text(prompt), _response_text(response), _label_text(label))
+    return Answer(_prompt_text(prompt), _response_text(response), _label_text(label), _question(prompt))
 
 
 def _prompt_text(prompt: Any) -> str:
     if isinstance(prompt, str):
         return prompt
     return "\n\n".join(_content(message, "prompt") for message in _messages(prompt, "prompt"))
+
+
+def _question(prompt: Any) -> str:
+    """In training the model reads only the last user turn. Every server finds it between ChatML's markers."""
+    turns = [] if isinstance(prompt, str) else [each for each in _messages(prompt, "prompt") if each["role"] == "user"]
+    return f"<|im_start|>user\n{_content(turns[-1], 'prompt')}<|im_end|>\n<|im_start|>assistant\n" if turns else ""
 
 
 def _response_text(response: Any) -> str:

@@ -4,34 +4,44 @@ import contextlib
 import itertools
 import signal
 import sys
-from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from rl_train_slime.engines.grading import grader_for
 from rl_train_slime.errors import UserError
 from rl_train_slime.files import write_text
-from rl_train_slime.rewards import Answer, Grader, Status, Verdict, check_ready
+from rl_train_slime.rewards import Grader, Status, Verdict, check_ready
+from rl_train_slime.scoring.causes import printable
 from rl_train_slime.scoring.destination import checked_destination
 from rl_train_slime.scoring.outage import Outage
 from rl_train_slime.scoring.progress import progress
 from rl_train_slime.scoring.rows import Row, read_rows
-from rl_train_slime.scoring.settings import grading_recipe
-from rl_train_slime.scoring.summary import Summary, printable
+from rl_train_slime.scoring.settings import check_against, grading_recipe
+from rl_train_slime.scoring.summary import Summary
+
+_Graded = tuple[Row, list[Verdict]]
+"""The reward's verdict, and then that of --against."""
 
 
-def score_file(file: Path, out: Path, reward: str, overrides: Sequence[str]) -> Summary:
+def score_file(file: Path, out: Path, reward: str, overrides: Sequence[str], against: str | None = None) -> Summary:
     """It takes over the process's signals and its limit on integers, so it is for the command alone."""
     sys.set_int_max_str_digits(0)  # Contest problems have answers longer than Python's 4,300 digits.
     _unwind_on_signals()
     recipe = grading_recipe(reward, overrides)
-    check_ready(reward, recipe.sandbox.limits)
+    rewards = [reward]
+    if against is not None:
+        check_against(reward, against)
+        rewards.append(against)
+    for name in rewards:
+        check_ready(name, recipe.sandbox.limits)
     target = checked_destination(out)
-    total = sum(1 for _ in read_rows(file, reward)) if file.is_file() else None  # A pipe can be read only once.
-    _say(f"Scoring {file} with {reward}" + (f": {total:,} rows." if total else "."))
-    summary = Summary()
-    with grader_for(recipe, reward) as grader:
-        graded = _graded(_noting_replaced_columns(read_rows(file, reward)), grader)
+    total = sum(1 for _ in read_rows(file, reward, against)) if file.is_file() else None  # A pipe is read only once.
+    _say(f"Scoring {file} with {' against '.join(rewards)}" + (f": {total:,} rows." if total else "."))
+    summary = Summary(reward, against)
+    with contextlib.ExitStack() as stack:
+        # No launcher restarts a server here, so the wait for one is the grader's own short one.
+        graders = [stack.enter_context(grader_for(recipe, name, default_outage_seconds=None)) for name in rewards]
+        graded = _graded(_noting_replaced_columns(read_rows(file, reward, against)), graders)
         try:
             # Closed here, so that the bar gives the terminal back before any message.
             with contextlib.closing(_lines(graded, summary, total)) as lines:
@@ -45,36 +55,34 @@ def score_file(file: Path, out: Path, reward: str, overrides: Sequence[str]) -> 
     return summary
 
 
-def _lines(graded: Iterable[tuple[Row, Verdict]], summary: Summary, total: int | None) -> Generator[str, None, None]:
+def _lines(graded: Iterable[_Graded], summary: Summary, total: int | None) -> Generator[str, None, None]:
     with progress(total) as advance:
-        for row, verdict in graded:
-            summary.add(verdict)
+        for row, verdicts in graded:
+            summary.add(row.answer, *verdicts)
             advance()
-            yield row.scored(verdict)
+            yield row.scored(*verdicts)
 
 
-def _graded(rows: Iterator[Row], grader: Grader) -> Iterator[tuple[Row, Verdict]]:
-    waiting: deque[Row] = deque()
-
-    def answers() -> Iterator[Answer]:
-        for row in rows:
-            waiting.append(row)
-            yield row.answer
-
-    outage = Outage()
-    for verdict in grader.stream(answers()):
-        row = waiting.popleft()
-        yield row, verdict
-        outage.note(row.answer, verdict)
-        if outage.is_plain:
+def _graded(rows: Iterator[Row], graders: Sequence[Grader]) -> Iterator[_Graded]:
+    rows, *feeds = itertools.tee(rows, 1 + len(graders))
+    streams = [grader.stream(row.answer for row in feeds.pop()) for grader in graders]
+    outages = [Outage() for _ in graders]
+    for row in rows:
+        verdicts = [next(stream) for stream in streams]
+        yield row, verdicts
+        for outage, verdict in zip(outages, verdicts, strict=True):
+            outage.note(row.answer, verdict)
+        if errors := max(outage.errors if outage.is_plain else 0 for outage in outages):
             break
     else:
         return
+    streams.clear()  # Or their feeds would hold on to every later row.
+    for grader in graders:
+        grader.close()
     # The rest is still written, because the verdicts so far may have taken hours.
-    grader.close()
-    _say(f"The grader failed on {outage.errors} answers in a row, so the remaining rows are not graded.")
-    skipped = Verdict(None, Status.ERROR, detail=f"not graded, after {outage.errors} errors in a row")
-    yield from ((row, skipped) for row in itertools.chain(waiting, rows))
+    _say(f"The grader failed on {errors} answers in a row, so the remaining rows are not graded.")
+    skipped = [Verdict(None, Status.ERROR, detail=f"not graded, after {errors} errors in a row")] * len(graders)
+    yield from ((row, skipped) for row in rows)
 
 
 def _noting_replaced_columns(rows: Iterable[Row]) -> Iterator[Row]:

@@ -9,9 +9,12 @@ from pathlib import Path
 
 from rl_train_slime.data.jsonl import parse_lines, parse_record
 from rl_train_slime.rewards import Answer, Verdict
+from rl_train_slime.rewards.mix import is_mix
 from rl_train_slime.scoring.answers import make_answer, needs_label
 
 ADDED = ("reward", "status", "tests_passed", "tests_total", "detail")
+ADDED_BY_MIX = ("reward_parts",)
+ADDED_BY_AGAINST = ("against_reward", "against_status")
 _DECODER = json.JSONDecoder()
 _PUNCTUATION = re.compile(r"[\s{,]*")
 _COLON = re.compile(r"\s*:\s*")
@@ -23,31 +26,37 @@ class Row:
     answer: Answer
     line: str
     """Kept as text, because parsing it and writing it again would round numbers and turn 1e999 into Infinity."""
+    added: tuple[str, ...]
+    """The names of the columns that it gets."""
     replaced: frozenset[str]
-    """Its columns that have one of our names."""
+    """Its own columns that have one of those names."""
 
-    def scored(self, verdict: Verdict) -> str:
+    def scored(self, verdict: Verdict, tested: Verdict | None = None) -> str:
         kept = self.line.strip()[1:-1]
         if self.replaced:
-            kept = ", ".join(text for name, text in _columns(self.line) if name not in ADDED)
+            kept = ", ".join(text for name, text in _columns(self.line) if name not in self.replaced)
         # JSON allows these within a string, but str.splitlines would cut the row there.
         kept = _OTHER_LINE_BREAKS.sub(lambda match: f"\\u{ord(match[0]):04x}", kept)
-        added = json.dumps({name: getattr(verdict, name) for name in ADDED})
+        values = vars(verdict) | {"reward_parts": dict(verdict.parts) or None}
+        if tested:
+            values |= {"against_reward": tested.reward, "against_status": tested.status}
+        added = json.dumps({name: values[name] for name in self.added})
         return f"{{{kept}, {added[1:]}\n"
 
 
-def read_rows(path: Path, reward: str) -> Iterator[Row]:
-    return parse_lines(path, partial(_row, labelled=needs_label(reward)))
+def read_rows(path: Path, reward: str, against: str | None = None) -> Iterator[Row]:
+    added = (*ADDED, *(ADDED_BY_MIX if is_mix(reward) else ()), *(ADDED_BY_AGAINST if against else ()))
+    return parse_lines(path, partial(_row, labelled=bool(against) or needs_label(reward), added=added))
 
 
-def _row(line: str, labelled: bool) -> Row:
+def _row(line: str, labelled: bool, added: tuple[str, ...]) -> Row:
     record = parse_record(line, ("prompt", "response", "label") if labelled else ("prompt", "response"))
     if labelled and record["label"] is None:
         raise ValueError("'label' is null")
     if record["response"] is None:  # Usually a request that failed, which says nothing about the model.
         raise ValueError("'response' is null; write \"\" to have it graded as an empty response")
     answer = make_answer(record["prompt"], record["response"], record.get("label"))
-    return Row(answer, line, frozenset(record.keys() & ADDED))
+    return Row(answer, line, added, frozenset(record.keys() & added))
 
 
 def _columns(line: str) -> Iterator[tuple[str, str]]:

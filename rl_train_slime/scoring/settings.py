@@ -6,6 +6,7 @@ from rl_train_slime.errors import UserError, did_you_mean, refuse_if_any
 from rl_train_slime.recipes import Recipe, loader
 from rl_train_slime.recipes.keys import KEYS, is_key, parse_override
 from rl_train_slime.rewards import check_name
+from rl_train_slime.rewards.catalogue import TEST_REWARDS
 
 _TRAINING_ONLY = ("sandbox.max_fault_rate",)
 GRADING_KEYS = [key for key in KEYS if key.startswith(("sandbox.", "model.thinking")) and key not in _TRAINING_ONLY]
@@ -21,6 +22,16 @@ def grading_recipe(reward: str, overrides: Sequence[str]) -> Recipe:
         return loader.validate(_UNUSED | {"reward": reward} | dict(map(parse_override, overrides)))
     except UserError as error:
         raise UserError(str(error).replace(loader.HEADING, _HEADING)) from None
+
+
+def check_against(reward: str, against: str) -> None:
+    if against not in TEST_REWARDS:
+        raise UserError(
+            f"--against takes a reward that runs tests, but got '{against}'. {did_you_mean(against, TEST_REWARDS)} "
+            f"The choices are {', '.join(TEST_REWARDS)}."
+        )
+    if against == reward:
+        raise UserError(f"{reward} always agrees with itself. Give --reward the one to be judged, such as coderm.")
 
 
 def _problem(override: str) -> str | None:

@@ -5,7 +5,8 @@ from statistics import fmean
 from typing import Any
 
 from rl_train_slime.errors import UserError
-from rl_train_slime.rewards import Status
+from rl_train_slime.rewards import Status, Verdict
+from rl_train_slime.rewards.mix import is_mix, parts_of
 from rl_train_slime.scoring.answers import make_answer, needs_label
 from rl_train_slime.trainers.settings import Settings, checked_settings
 from rl_train_slime.trainers.shared import grade
@@ -17,7 +18,7 @@ def trl_reward(
     """A function for `GRPOTrainer(reward_funcs=...)`. It gives None where the grader failed, or the label is None.
 
     With `tokenizer`, it decodes the completions itself, since TRL's text can lack `</think>`. The settings are
-    `cpu_seconds`, `memory_mb`, `backend`, `workers`, `max_fault_rate` and `require_thinking`.
+    `cpu_seconds`, `memory_mb`, `backend`, `workers`, `max_fault_rate`, `outage_seconds` and `require_thinking`.
     """
     return _RewardFunction(checked_settings(reward, settings), label_column, tokenizer)
 
@@ -26,7 +27,9 @@ class _RewardFunction:
     """A class because a closure cannot be pickled."""
 
     def __init__(self, settings: Settings, label_column: str, tokenizer: Any) -> None:
-        self.__name__ = settings.reward.rpartition(":")[2]  # TRL names its metrics after this.
+        self._parts = list(parts_of(settings.reward)) if is_mix(settings.reward) else []
+        # TRL names its metrics after this.
+        self.__name__ = "".join(settings.reward.split()) if self._parts else settings.reward.rpartition(":")[2]
         self._settings, self._label_column, self._tokenizer = settings, label_column, tokenizer
 
     def __call__(self, prompts: Sequence[Any], completions: Sequence[Any], **columns: Any) -> list[float | None]:
@@ -44,10 +47,15 @@ class _RewardFunction:
         }
         verdicts = dict(zip(answers, grade(self._settings, list(answers.values())), strict=True))
         if verdicts and (log_metric := columns.get("log_metric")):
-            for status in Status:
-                share = fmean(verdict.status == status for verdict in verdicts.values())
-                log_metric(f"rewards/{self.__name__}/{status}", share)
+            self._log(list(verdicts.values()), log_metric)
         return [verdicts[index].reward if index in verdicts else None for index in range(len(completions))]
+
+    def _log(self, verdicts: Sequence[Verdict], log_metric: Callable[[str, float], None]) -> None:
+        for status in Status:
+            log_metric(f"rewards/{self.__name__}/{status}", fmean(verdict.status == status for verdict in verdicts))
+        for part in self._parts:
+            if values := [verdict.parts[part] for verdict in verdicts if verdict.parts]:
+                log_metric(f"rewards/{self.__name__}/parts/{part}", fmean(values))
 
     def _labels(self, columns: dict[str, Any]) -> list[Any]:
         if self._label_column not in columns:

@@ -10,8 +10,8 @@ from typing import Any
 
 from rl_train_slime.errors import UserError
 from rl_train_slime.rewards import Answer, GraderFault, Verdict, check_name
-from rl_train_slime.scoring.answers import make_answer, needs_label
-from rl_train_slime.scoring.summary import printable
+from rl_train_slime.scoring.answers import make_answer, needs_label, needs_prompt
+from rl_train_slime.scoring.causes import printable
 from rl_train_slime.trainers.settings import checked_settings
 from rl_train_slime.trainers.shared import grade
 
@@ -31,7 +31,7 @@ def compute_score(
     """One response's reward. Raises GraderFault if the grader failed, since verl cannot leave a sample out.
 
     Without `reward`, `data_source` must be a reward's name. The prompt is `extra_info`'s `prompt` or `question`.
-    The settings are `cpu_seconds`, `memory_mb`, `backend`, `workers` and `require_thinking`.
+    The settings are `cpu_seconds`, `memory_mb`, `backend`, `workers`, `outage_seconds` and `require_thinking`.
     """
     return compute_score_batch([data_source], [solution_str], [ground_truth], [extra_info], reward=reward, **settings)[
         0
@@ -75,7 +75,7 @@ def _answer(reward: str, response: Any, label: Any, extra_info: Any) -> Answer:
     prompts = [prompt for key in _PROMPT_KEYS if (prompt := (extra_info or {}).get(key)) is not None]
     if label is None and needs_label(reward):
         raise UserError(f"A row has no reward_model.ground_truth, which {reward} needs.")
-    if not prompts and reward == "coderm":
+    if not prompts and needs_prompt(reward):
         raise UserError("coderm needs the prompt, which verl does not pass. Put it in extra_info, as 'question'.")
     return make_answer(prompts[0] if prompts else "", response, label)
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 from rl_train_slime.engines.faults import FaultTally
 from rl_train_slime.rewards import Answer, Grader, Status, Verdict, check_ready
 from rl_train_slime.rewards.extraction import END_OF_THINKING
-from rl_train_slime.scoring.summary import printable
+from rl_train_slime.scoring.causes import printable
 from rl_train_slime.trainers.settings import Settings
 
 ANSWERS_BEFORE_WARNING = 64
@@ -23,7 +23,11 @@ class _Watched:
     def __init__(self, settings: Settings) -> None:
         check_ready(settings.reward, settings.limits)
         self.grader = Grader(
-            settings.reward, settings.limits, require_thinking=settings.require_thinking, workers=settings.workers
+            settings.reward,
+            settings.limits,
+            require_thinking=settings.require_thinking,
+            workers=settings.workers,
+            outage_seconds=settings.outage_seconds,
         )
         self._lock = threading.Lock()
         self._faults = FaultTally(settings.max_fault_rate)

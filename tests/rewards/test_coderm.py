@@ -26,7 +26,6 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setattr("rl_train_slime.rewards.grader._PAUSES_BEFORE_ATTEMPTS", (0, 0, 0))
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.requests, server.replies = [], [(200, '{"rewards": 1.5}')]
         server.url = f"http://127.0.0.1:{server.server_port}"

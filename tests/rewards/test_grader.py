@@ -29,7 +29,7 @@ def returning(value, preamble=""):
 @pytest.fixture
 def own(monkeypatch):
     """Makes a function importable, and gives its name as a reward."""
-    monkeypatch.setattr("rl_train_slime.rewards.grader._PAUSES_BEFORE_ATTEMPTS", (0, 0, 0))
+    monkeypatch.setattr("rl_train_slime.rewards.threaded._PAUSES_BEFORE_ATTEMPTS", (0, 0, 0))
     monkeypatch.setitem(sys.modules, "my_rewards", ModuleType("my_rewards"))
 
     def name_of(function):
@@ -86,7 +86,7 @@ def test_a_fault_is_retried_and_a_lasting_one_is_an_error(own):
 
 def test_required_thinking(own):
     assert grade_one("kodcode", returning(1)).reward == 1
-    for reward, lowest in [("kodcode", -1), ("coderm", -4), (own(lambda _, response, __: len(response) - 7), -7)]:
+    for reward, lowest in [("kodcode", -1), (own(lambda _, response, __: len(response) - 7), -7)]:
         verdict = grade_one(reward, returning(1), require_thinking=True)
         assert (verdict.reward, verdict.status) == (lowest, Status.NO_ANSWER)
     assert grade_one("oci", returning(1)).status == Status.NO_ANSWER

@@ -1,0 +1,1 @@
+"""The reward servers' client: `client` queues answers, `fleet` decides where and when, and `connections` sends."""

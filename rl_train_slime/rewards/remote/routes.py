@@ -1,0 +1,113 @@
+"""What is sent to each kind of reward server, and how its reply is read."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Protocol
+
+from rl_train_slime.rewards import addresses
+from rl_train_slime.rewards.contract import Answer, Reward, Status, Verdict
+from rl_train_slime.rewards.extraction import END_OF_THINKING, final_text
+from rl_train_slime.rewards.unit_tests import KodCode, Stdio
+from rl_train_slime.sandbox import Limits
+
+_BOUND = 4.0
+_TRIVIAL = Answer("Write a function that returns 1.", f"{END_OF_THINKING}```python\ndef one():\n    return 1\n```", "")
+
+
+class Route(Protocol):
+    urls: list[str]
+    path: str
+    most_bytes: int
+    """The servers' limit on a request's body."""
+    timeout_seconds: float
+    runs_tests: bool
+    trivial: Answer
+    """A right answer, for finding out whether a server works."""
+    remedy: str
+    """What to do when none does."""
+
+    def request(self, answer: Answer) -> dict[str, Any]: ...
+
+    def verdict(self, reply: Any) -> Verdict | None:
+        """None if the reply holds no usable verdict."""
+
+    def lowest(self, answer: Answer) -> float: ...
+
+
+class Predict:
+    """The `coderm` reward: a reward model's score."""
+
+    path = "/predict"
+    most_bytes = 1 << 20
+    timeout_seconds = 120.0
+    runs_tests = False
+    trivial = _TRIVIAL
+
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self.urls = addresses.coderm_urls(environment)
+        self.remedy = (
+            f"Start one with `rl-train serve coderm`, or name a running one in {addresses.CODERM_VARIABLE}, "
+            f"with its token in {addresses.TOKEN_VARIABLE} if it has one."
+        )
+
+    def request(self, answer: Answer) -> dict[str, Any]:
+        return {"question": answer.question or answer.prompt, "response": final_text(answer.response)}
+
+    def verdict(self, reply: Any) -> Verdict | None:
+        if not isinstance(reply, dict) or not _is_finite(reply.get("rewards")):
+            return None
+        verdict = Verdict.of_score(float(max(-_BOUND, min(_BOUND, reply["rewards"]))))
+        if type(cut := reply.get("truncated_tokens")) is int and cut > 0:
+            return replace(verdict, detail=f"the input was too long for the reward model, so {cut} tokens were cut")
+        return verdict
+
+    def lowest(self, answer: Answer) -> float:
+        return -_BOUND
+
+
+class Grade:
+    """A test reward, run in a server's sandbox. `local` runs nothing: it only knows the reward's scale."""
+
+    path = "/grade"
+    most_bytes = 64 << 20
+    runs_tests = True
+
+    def __init__(self, name: str, local: Reward, limits: Limits, environment: Mapping[str, str]) -> None:
+        self._name, self._local = name, local
+        self._limits = {"cpu_seconds": limits.cpu_seconds, "memory_mb": limits.memory_mb, "backend": limits.backend}
+        self.urls = addresses.exec_urls(environment)
+        self.timeout_seconds = 600 + 5 * limits.job_seconds  # It may queue behind answers that use all of their time.
+        self.trivial = replace(_TRIVIAL, label=(Stdio if isinstance(local, Stdio) else KodCode).trivial_label)
+        self.remedy = (
+            f"Start one with `rl-train serve exec` and name it in {addresses.EXEC_VARIABLE}, with its token in "
+            f"{addresses.TOKEN_VARIABLE} if it has one. Without {addresses.EXEC_VARIABLE}, tests run on this machine."
+        )
+
+    def request(self, answer: Answer) -> dict[str, Any]:
+        label = answer.label if isinstance(answer.label, str) else json.dumps(answer.label, default=str)
+        texts = {"prompt": str(answer.prompt), "response": answer.response, "label": label}
+        return {"reward": self._name, **texts, "limits": self._limits}
+
+    def verdict(self, reply: Any) -> Verdict | None:
+        match reply:
+            case {
+                "reward": reward,
+                "status": "passed" | "failed" | "no_answer" | "timeout" | "memory" as status,
+                "tests_passed": int(passed),
+                "tests_total": int(total),
+                "detail": str(detail),
+            } if _is_finite(reward) and 0 <= passed <= total:
+                return Verdict(float(reward), Status(status), passed, total, detail.encode(errors="replace").decode())
+        return None
+
+    def lowest(self, answer: Answer) -> float:
+        return self._local.lowest(answer)
+
+
+def _is_finite(value: Any) -> bool:
+    try:
+        return not isinstance(value, bool) and math.isfinite(value)
+    except (TypeError, OverflowError):
+        return False
