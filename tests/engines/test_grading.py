@@ -30,6 +30,17 @@ def test_a_machines_workers_are_shared_between_its_processes(setting, reward, pr
     assert workers_each(load_recipe("quickstart", [f"sandbox.workers={setting}"]), reward, processes) == expected
 
 
+@pytest.mark.parametrize(("setting", "seconds"), [("", 600), ("0", 0)])
+def test_each_part_gets_its_own_workers_and_a_run_waits_for_a_restart(monkeypatch, setting, seconds):
+    monkeypatch.setattr("rl_train_slime.engines.grading.Grader", lambda *_, **options: options)
+    monkeypatch.delenv("EXEC_URL", raising=False)
+    recipe = load_recipe("quickstart", [f"sandbox.outage_seconds={setting}"])
+    options = grader_for(recipe, "kodcode+coderm", available_cores())
+    assert (options["workers"], options["outage_seconds"]) == ({"kodcode": 1, "coderm": None}, seconds)
+    monkeypatch.setenv("EXEC_URL", "http://unused.invalid")
+    assert grader_for(recipe, "kodcode")["workers"] == {"kodcode": None}
+
+
 def test_the_grader_runs_as_many_workers_as_the_recipe_says():
     with grader_for(load_recipe("quickstart", ["sandbox.workers=5"]), f"{__name__}:meet_four_others") as grader:
         verdicts = grader.grade(Answer("", str(number), "") for number in range(20))

@@ -2,6 +2,7 @@ import contextlib
 import textwrap
 
 import pytest
+from rewards.mock_server import mock_servers
 
 from rl_train_slime.rewards import Answer, Grader
 from rl_train_slime.sandbox import Limits
@@ -20,3 +21,9 @@ def grade():
             return graders[reward].grade([Answer(prompt, response, label)])[0]
 
         yield grade_blocks
+
+
+@pytest.fixture
+def serve(monkeypatch):
+    with mock_servers(monkeypatch) as make_server:
+        yield make_server

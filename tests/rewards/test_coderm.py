@@ -1,88 +1,118 @@
-import contextlib
-import json
-import socket
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-
 import pytest
 
 from rl_train_slime.errors import UserError
-from rl_train_slime.rewards import Answer, Grader, Status, check_ready
+from rl_train_slime.rewards import Answer, Grader, Status, Verdict, check_ready
+from rl_train_slime.rewards.addresses import bearer_token, coderm_urls, exec_urls
 from rl_train_slime.sandbox import Limits
 
-
-class Handler(BaseHTTPRequestHandler):
-    def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.requests.append((self.path, self.headers["Authorization"], body))
-        status, reply = self.server.replies.pop(0) if len(self.server.replies) > 1 else self.server.replies[0]
-        self.send_response(status)
-        self.end_headers()
-        self.wfile.write(reply.encode())
-
-    def log_message(self, *_):
-        pass
+ANSWER = Answer("question \ud83d", "thoughts</think>1.5<|im_end|>", "")
 
 
-@pytest.fixture
-def server(monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.requests, server.replies = [], [(200, '{"rewards": 1.5}')]
-        server.url = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setenv("CODERM_URL", server.url)
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        yield server
-        server.shutdown()
+@pytest.fixture(autouse=True)
+def no_pauses(monkeypatch):
+    monkeypatch.setattr("rl_train_slime.rewards.remote.fleet._PAUSES_AFTER_REFUSALS", (0, 0))
 
 
-@pytest.fixture
-def dead_url():
-    with contextlib.closing(socket.socket()) as reserved:
-        reserved.bind(("127.0.0.1", 0))
-        yield f"http://127.0.0.1:{reserved.getsockname()[1]}"
+def grade(answer=ANSWER, **options):
+    with Grader("coderm", **options) as grader:
+        return grader.grade([answer])[0]
 
 
-def grade(count=1):
-    with Grader("coderm") as grader:
-        return grader.grade([Answer("question", "thoughts</think>answer<|im_end|>", "")] * count)
-
-
-def test_the_request(server, monkeypatch):
+def test_the_request_goes_past_any_proxy(serve, monkeypatch):
+    server, proxy = serve(), serve(variable="HTTP_PROXY")
     monkeypatch.setenv("RL_TRAIN_TOKEN", "a-token")
-    assert grade()[0].reward == 1.5
-    assert server.requests == [("/predict", "Bearer a-token", {"question": "question", "response": "answer"})]
+    assert grade() == Verdict(1.5, Status.PASSED)
+    assert server.requests == [{"question": "question \ud83d", "response": "1.5"}]
+    assert (server.envelopes, proxy.requests) == ({("/predict", "Bearer a-token")}, [])
 
 
 @pytest.mark.parametrize(("score", "reward"), [(9, 4), (-9.5, -4), (0, 0)])
-def test_scores_are_clipped(server, score, reward):
-    server.replies = [(200, json.dumps({"rewards": score}))]
-    assert grade()[0].reward == reward
+def test_scores_are_clipped(serve, score, reward):
+    serve(lambda _: {"rewards": score})
+    assert grade().reward == reward
+
+
+def test_a_cut_input_is_noted(serve):
+    serve(lambda _: {"rewards": 1, "truncated_tokens": 37})
+    assert "37 tokens were cut" in grade().detail
+
+
+def test_unfinished_thinking_needs_no_server(serve):
+    serve(started=False)
+    assert grade(Answer("q", "1", ""), require_thinking=True) == Verdict(-4, Status.NO_ANSWER, detail="no </think>")
 
 
 @pytest.mark.parametrize(
     "reply",
-    [(500, '{"rewards": 1}'), (200, "<html>"), (200, "[]"), (200, "{}")]
-    + [(200, f'{{"rewards": {score}}}') for score in ("NaN", "-Infinity", "null", "true", '"1"')],
+    [(500, '{"rewards": 1}'), (302, ""), "<html>", "[]", "{}", "[" * 10_000, '{"rewards": 1}' + " " * (2 << 20)]
+    + [f'{{"rewards": {score}}}' for score in ("NaN", "-Infinity", "null", "true", '"1"', "9" * 400)],
+    ids=lambda reply: str(reply)[:24],
 )
-def test_a_bad_reply_is_an_error_and_never_a_score(server, reply):
-    server.replies = [reply]
-    [verdict] = grade()
-    assert (verdict.reward, verdict.status) == (None, Status.ERROR)
+def test_a_bad_reply_is_an_error_and_never_a_score(serve, reply):
+    server = serve(lambda _: reply)
+    verdict = grade()
+    assert (verdict.reward, verdict.status, len(server.requests)) == (None, Status.ERROR, 3)
     assert server.url in verdict.detail
 
 
-def test_a_passing_outage_is_retried(server):
-    server.replies.insert(0, (503, ""))
-    assert grade()[0].reward == 1.5
+def test_a_refusal_is_quoted_briefly_and_without_the_token(serve, monkeypatch):
+    serve(lambda _: (401, {"detail": "\x1b[2J a-token is wrong. " + "x" * 5000}))
+    monkeypatch.setenv("RL_TRAIN_TOKEN", "a-token")
+    detail = grade().detail
+    assert "401:  [2J $RL_TRAIN_TOKEN is wrong" in detail
+    assert len(detail) < 400
 
 
-def test_a_dead_server_passes_its_answers_on(server, dead_url, monkeypatch):
-    monkeypatch.setenv("CODERM_URL", f"{dead_url}, {server.url}/")
-    assert [verdict.reward for verdict in grade(4)] == [1.5] * 4
-    check_ready("coderm", Limits())
+def test_a_body_over_the_limit_is_not_sent(serve):
+    server = serve()
+    assert "at most 1 MiB" in grade(Answer("q", "1" * (1 << 20), "")).detail
+    assert server.requests == []
 
 
-def test_the_preflight_names_a_server_that_does_not_answer(dead_url, monkeypatch):
-    monkeypatch.setenv("CODERM_URL", dead_url)
-    with pytest.raises(UserError, match=f"{dead_url}.*CODERM_URL"):
+def test_the_preflight_names_every_server_when_none_works(serve):
+    dead, refusing = serve(started=False), serve(lambda _: (401, {"detail": "Set the token."}))
+    with pytest.raises(UserError, match=f"{dead.url}.*{refusing.url}.*Set the token.*serve coderm.*CODERM_URL"):
         check_ready("coderm", Limits())
+    assert len(refusing.requests) == 1
+
+
+def test_the_preflight_only_warns_when_one_works_even_if_it_is_busy(serve, caplog):
+    dead, busy = serve(started=False), serve(lambda _: (429, ""))
+    check_ready("coderm", Limits())
+    assert (dead.url in caplog.text, busy.url in caplog.text) == (True, False)
+
+
+def test_the_preflight_asks_the_servers_of_the_environment_that_it_is_given(serve):
+    exported, given = serve(), serve(variable="UNUSED_URL")
+    check_ready("coderm", Limits(), {"CODERM_URL": given.url, "RL_TRAIN_TOKEN": "t"})
+    assert (exported.envelopes, given.envelopes) == (set(), {("/predict", "Bearer t")})
+
+
+def test_lists_of_urls():
+    assert (coderm_urls({"CODERM_URL": " , "}), exec_urls({})) == (["http://localhost:8100"], [])
+    assert exec_urls({"EXEC_URL": "http://a:1/, https://[::1]/x,http://a:1"}) == ["http://a:1", "https://[::1]/x"]
+
+
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [
+        ("host:8100", "does not start with http"),
+        ("http://host:port", "no valid port"),
+        ("http://host:70000", "no valid port"),
+        ("http://:1", "no valid host"),
+        ("http://[::1", "no valid host"),
+        ("http://a:1 http://b:1", "has a space"),
+        ("http://me:secret,secret@host", "user name or a password"),
+        ("http://host?key=secret", "has a URL with a"),
+    ],
+)
+def test_a_malformed_url_is_named_without_its_secrets(url, message):
+    with pytest.raises(UserError, match=f"CODERM_URL.* {message}") as raised:
+        coderm_urls({"CODERM_URL": url})
+    assert "secret" not in str(raised.value)
+
+
+def test_a_token_that_cannot_be_sent_is_refused_unquoted():
+    with pytest.raises(UserError, match="printable ASCII") as raised:
+        bearer_token({"RL_TRAIN_TOKEN": "secret\nsecret"})
+    assert "secret" not in str(raised.value)

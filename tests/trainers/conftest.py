@@ -1,6 +1,7 @@
 import sys
 
 import pytest
+from rewards.mock_server import mock_servers
 
 OWN_REWARDS = """
 def length(prompt, response, label):
@@ -17,3 +18,9 @@ def own_reward(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     yield "own_for_trainers:length"
     sys.modules.pop("own_for_trainers", None)
+
+
+@pytest.fixture
+def serve(monkeypatch):
+    with mock_servers(monkeypatch) as make_server:
+        yield make_server

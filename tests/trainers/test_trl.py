@@ -45,6 +45,17 @@ def test_too_many_faults_stop_the_run(own_reward):
         trl_reward(own_reward, max_fault_rate=0)(prompts=[""], completions=[""], label=["fault"])
 
 
+def test_a_mix_logs_each_part_and_its_model_reads_the_last_user_turn(own_reward, serve):
+    server, logged = serve(), {}
+    reward = trl_reward(f"0.5*coderm - {own_reward}", outage_seconds=1)
+    prompt = [{"role": "system", "content": "S"}, {"role": "user", "content": "Earlier."}, *USER]
+    rewards = reward(prompts=[prompt] * 2, completions=["1", "3"], label=["l"] * 2, log_metric=logged.__setitem__)
+    length = len("S\n\nEarlier.\n\nAdd.") * 100 + 1
+    assert rewards == [0.5 - length, 1.5 - length]
+    assert [logged[f"rewards/0.5*coderm-{own_reward}/parts/{part}"] for part in ("coderm", own_reward)] == [2, length]
+    assert server.requests[-1]["question"] == "<|im_start|>user\nAdd.<|im_end|>\n<|im_start|>assistant\n"
+
+
 def test_mistakes_are_named():
     with pytest.raises(UserError, match="Did you mean 'kodcode'"):
         trl_reward("kodkode")

@@ -65,6 +65,8 @@ def test_a_fault_is_raised_rather_than_scored(own_reward):
         ("builtins:max", TESTS, "not the name of a built-in reward"),
         ("kodcode", None, "no reward_model.ground_truth"),
         ("coderm", None, "needs the prompt"),
+        ("kodcode+coderm", TESTS, "needs the prompt"),
+        ("kodcode+builtins:max", TESTS, "not the name of a built-in reward"),
     ],
 )
 def test_mistakes_are_named(source, label, message):

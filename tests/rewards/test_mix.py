@@ -1,0 +1,101 @@
+import threading
+
+import pytest
+
+from rl_train_slime.errors import UserError
+from rl_train_slime.rewards import Answer, Grader, Status, Verdict, check_name, check_ready
+from rl_train_slime.rewards.mix import parts_of
+from rl_train_slime.sandbox import Limits
+
+MEETING = threading.Barrier(2, timeout=60)
+LENGTH = f"{__name__}:length"
+
+
+def length(prompt, response, label):
+    return len(response) - 7
+
+
+def meet(*_):
+    MEETING.wait()
+    return 1e300
+
+
+def grade(reward, response, label="", **options):
+    with Grader(reward, **options) as grader:
+        return grader.grade([Answer("question", response, label)])[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "parts"),
+    [
+        ("kodcode", {"kodcode": 1}),
+        ("kodcode+0.5*coderm", {"kodcode": 1, "coderm": 0.5}),
+        (" .7 * oci + 3.*coderm-1e-3*my.module:length ", {"oci": 0.7, "coderm": 3, "my.module:length": -0.001}),
+        ("-coderm+1E+2*e:e", {"coderm": -1, "e:e": 100}),
+    ],
+)
+def test_a_name_gives_its_weights(name, parts):
+    check_name(name)
+    assert parts_of(name) == parts
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("", "it is empty"),
+        ("kodcode+", "'[+]' does not start with NAME"),
+        ("kodcode coderm", "does not start with NAME"),
+        ("coderm*0.5", "each weight before its name"),
+        ("oci+nan*coderm", "does not start with NAME"),
+        ("oci+0*coderm", "weight of 'coderm'"),
+        ("1e999*oci", "weight of 'oci'"),
+        ("oci+2*oci", "'oci' appears twice"),
+        ("+".join(f"m:f{number}" for number in range(9)), "the most is 8"),
+        ("kodcode+0.5coderm", "as a part. Did you mean 'coderm'"),
+    ],
+)
+def test_a_mistake_is_explained(name, message):
+    with pytest.raises(UserError, match=message):
+        check_name(name)
+
+
+def test_the_sum_has_the_status_of_its_tests_and_each_parts_value(serve):
+    serve()
+    response = "3\n```python\ndef f(): return 1\n```"
+    label = "def test_a(): assert f() == 1\ndef test_b(): assert f() == 2"
+    verdict = grade(f"0.5*coderm - 2*{LENGTH} + kodcode", response, label, workers=1)
+    assert verdict.parts == {"coderm": 3, LENGTH: len(response) - 7, "kodcode": 0.5}
+    assert verdict.reward == 1.5 - 2 * (len(response) - 7) + 0.5
+    assert (verdict.status, verdict.tests_passed, verdict.tests_total) == (Status.FAILED, 1, 2)
+    assert verdict in {verdict}
+
+
+def test_without_tests_the_status_is_not_the_models_unless_it_is_alone(serve):
+    serve()
+    assert grade(f"9*coderm+{LENGTH}", "3").status == Status.FAILED
+    assert grade("-2*coderm", "3") == Verdict(-6, Status.PASSED, parts={"coderm": 3})
+
+
+def test_parts_are_graded_side_by_side_and_their_sum_must_be_finite(serve):
+    serve(lambda _: meet() and {"rewards": 1})
+    assert grade(f"1e12*{__name__}:meet + coderm", "", workers=1).detail.endswith("too large for a float")
+
+
+def test_one_parts_error_is_the_whole_ones(serve):
+    serve(started=False)
+    verdict = grade(f"{LENGTH}+0.001*coderm", "3", outage_seconds=0)
+    assert (verdict.reward, verdict.status, verdict.parts) == (None, Status.ERROR, {})
+    assert verdict.detail.startswith("coderm: no server answered")
+
+
+@pytest.mark.parametrize(("tests", "required"), [("kodcode", True), ("oci", False)])
+def test_missing_thinking_gives_each_part_its_lowest(serve, tests, required):
+    serve(started=False)
+    verdict = grade(f"{tests}+0.5*coderm+{LENGTH}", "3", require_thinking=required)
+    assert verdict == Verdict(-10, Status.NO_ANSWER, detail="no </think>", parts={tests: -1, "coderm": -4, LENGTH: -7})
+
+
+def test_the_preflight_names_every_part_that_cannot_work(serve):
+    serve(started=False)
+    with pytest.raises(UserError, match=r"serve coderm.*\n.*'absent:f' cannot be loaded"):
+        check_ready(f"coderm+{LENGTH}+absent:f", Limits())
