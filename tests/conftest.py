@@ -6,8 +6,12 @@ import sys
 import pytest
 from support import CHECKOUT, write_rows
 
+from rl_train_slime.data.rows import read_rows
+from rl_train_slime.engines.machine import free_ports
 from rl_train_slime.engines.slime.checkouts import checkout_problems
+from rl_train_slime.rehearsal import stand_in
 
+OWN_VARIABLES = ("WANDB_API_KEY", "RAY_AUTH_TOKEN", "CUDA_VISIBLE_DEVICES", "RL_TRAIN_", "REWARD_MODEL_", "EXEC_")
 HOLD_NAMESPACE = """
 import sys
 from rl_train_slime.launch.linux import enter_loopback_namespace
@@ -25,8 +29,11 @@ def pytest_runtest_setup(item):
 def own_surroundings(request, tmp_path, monkeypatch):
     """No test sees the developer's runs, keys or cluster, nor slime unless it asks for it."""
     monkeypatch.chdir(tmp_path)
-    for name in ("WANDB_API_KEY", "CODERM_URL", "RAY_AUTH_TOKEN", "CUDA_VISIBLE_DEVICES"):
-        monkeypatch.delenv(name, raising=False)
+    for name in list(os.environ):
+        if name.startswith(OWN_VARIABLES):
+            monkeypatch.delenv(name)
+    # Not the default port, where the developer's own reward server may be running.
+    monkeypatch.setenv("CODERM_URL", f"http://127.0.0.1:{free_ports(1)[0]}")
     if not request.node.get_closest_marker("slime"):
         monkeypatch.setenv("SLIME_HOME", str(tmp_path / "slime"))
         monkeypatch.setenv("MEGATRON_HOME", str(tmp_path / "Megatron-LM"))
@@ -41,6 +48,13 @@ def shared():
     return folder
 
 
+@pytest.fixture(scope="session")
+def tiny_reward_model(tmp_path_factory):
+    model = stand_in.tiny_reward_model(tmp_path_factory.mktemp("reward") / "tiny")
+    stand_in.build(model, read_rows("bundled:train"), sys.executable, seed=0)
+    return model.folder
+
+
 @pytest.fixture
 def kodcode_rows(shared, tmp_path):
     """Real KodCode problems in CodeRM-NT's layout, with its scalar id column."""
@@ -53,11 +67,12 @@ def kodcode_rows(shared, tmp_path):
 def pretend_gpus(tmp_path, monkeypatch):
     """Put an nvidia-smi on PATH that lists this many GPUs."""
 
-    def install(count, link="PIX"):
+    def install(count, link="PIX", free_mib=81000):
         program = tmp_path / "bin" / "nvidia-smi"
         program.parent.mkdir(exist_ok=True)
         listing = "".join(f"GPU {index}: Card (UUID: GPU-{index})\n" for index in range(count))
-        program.write_text(f'#!/bin/sh\nif [ "$1" = -L ]; then printf "{listing}"; else echo "GPU0 X {link}"; fi\n')
+        cases = f'-L) printf "{listing}";; --id=*) echo {free_mib};; *) echo "GPU0 X {link}";;'
+        program.write_text(f'#!/bin/sh\ncase "$1" in {cases} esac\n')
         program.chmod(0o755)
         monkeypatch.setenv("PATH", f"{program.parent}{os.pathsep}{os.environ['PATH']}")
 

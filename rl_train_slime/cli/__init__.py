@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from rl_train_slime.cli import doctor, plan, preset, recipes, run, score
+from rl_train_slime.cli import doctor, plan, preset, recipes, run, score, serve
 from rl_train_slime.errors import UserError
 
 __all__ = ["main"]
@@ -22,6 +22,7 @@ app = typer.Typer(
 app.command(context_settings=OWN_OPTION_ERRORS)(run.run)
 app.command(context_settings=OWN_OPTION_ERRORS)(plan.plan)
 app.command()(score.score)
+app.command()(serve.serve)
 app.command()(recipes.recipes)
 app.command()(doctor.doctor)
 app.command(context_settings=OWN_OPTION_ERRORS, hidden=True)(preset.preset)

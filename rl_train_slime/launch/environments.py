@@ -13,7 +13,7 @@ from pathlib import Path
 from rl_train_slime.errors import UserError
 
 DISTRIBUTION = "rl-train-slime"
-OUR_MODULES = ("rl_train_slime", "code_reward_kodcode", "code_reward_oci")
+OUR_MODULES = ("rl_train_slime", "code_reward_kodcode", "code_reward_oci", "reward_server_coderm", "reward_server_exec")
 
 
 def cache_folder() -> Path:

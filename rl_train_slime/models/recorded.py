@@ -32,6 +32,21 @@ RECORDED_CONFIGS: dict[str, dict[str, Any]] = {
         "max_position_embeddings": 262144,
         "tie_word_embeddings": True,
     },
+    # Those of Qwen2.5-Coder-7B-Instruct, which it was trained from.
+    "Rishubi/CodeRM-NT": {
+        "model_type": "qwen2",
+        "architectures": ["Qwen2ForSequenceClassification"],
+        "num_labels": 1,
+        "num_hidden_layers": 28,
+        "hidden_size": 3584,
+        "intermediate_size": 18944,
+        "num_attention_heads": 28,
+        "num_key_value_heads": 4,
+        "vocab_size": 152064,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 1000000,
+        "max_position_embeddings": 32768,
+    },
     "HuggingFaceTB/SmolLM2-135M-Instruct": {
         "model_type": "llama",
         "num_hidden_layers": 30,

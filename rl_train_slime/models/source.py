@@ -21,6 +21,8 @@ class ModelSource:
     config: dict[str, Any]
     folder: Path | None
     """Where config.json was read. None means that the values are the recorded ones."""
+    setting: str = "model.path"
+    """What the user named it with, for messages."""
 
     @property
     def location(self) -> str:
@@ -34,37 +36,37 @@ class ModelSource:
         if self.folder is None:
             return ["config.json"]
         index = self.folder / "model.safetensors.index.json"
-        shards = set(_read_json(index).get("weight_map", {}).values()) if index.exists() else {"model.safetensors"}
-        missing = sorted(shard for shard in shards if not _is_whole(self.folder / shard))
+        shards = set(_read_json(index, self.setting).get("weight_map", {}).values()) if index.exists() else None
+        missing = sorted(shard for shard in shards or ["model.safetensors"] if not _is_whole(self.folder / shard))
         if not any((self.folder / name).exists() for name in TOKENIZER_FILES):
             missing.append("tokenizer.json")
         return missing
 
 
-def find_model(name: str) -> ModelSource:
+def find_model(name: str, setting: str = "model.path") -> ModelSource:
     """Read the model's config. Only a hub model that is neither cached nor recorded needs the network."""
     folder = Path(name).expanduser()
     if folder.is_dir():
-        return _in_folder(name, folder.absolute())
+        return _in_folder(name, folder.absolute(), setting)
     if not HUB_ID.fullmatch(name):
-        raise UserError(f"model.path '{name}' is neither a folder nor a Hugging Face id.")
+        raise UserError(f"{setting} '{name}' is neither a folder nor a Hugging Face id.")
     from huggingface_hub import try_to_load_from_cache
 
     try:
         cached = try_to_load_from_cache(name, "config.json")
     except ValueError as error:
-        raise _unreachable(name, error) from None
+        raise _unreachable(name, error, setting) from None
     if isinstance(cached, str):
-        return _in_folder(name, Path(cached).parent)
+        return _in_folder(name, Path(cached).parent, setting)
     if name in RECORDED_CONFIGS:
-        return ModelSource(name, RECORDED_CONFIGS[name], None)
-    return _download(name, ["config.json"])
+        return ModelSource(name, RECORDED_CONFIGS[name], None, setting)
+    return _download(name, ["config.json"], setting)
 
 
 def fetch_model(model: ModelSource) -> ModelSource:
     """The model with all its files on disk. A whole cached copy is used without asking the hub."""
     if model.on_hub and model.missing_files():
-        model = _download(model.name, WANTED_FILES)
+        model = _download(model.name, WANTED_FILES, model.setting)
     if missing := model.missing_files():
         raise UserError(describe_missing(model, missing))
     return model
@@ -74,35 +76,35 @@ def describe_missing(model: ModelSource, missing: list[str]) -> str:
     return f"The model in {model.location} has missing or truncated files: {', '.join(missing)}. Download it again."
 
 
-def _download(name: str, patterns: list[str]) -> ModelSource:
+def _download(name: str, patterns: list[str], setting: str) -> ModelSource:
     from huggingface_hub import snapshot_download
 
     try:
         folder = snapshot_download(name, allow_patterns=patterns)
     except Exception as error:  # Its errors share no base class across the versions that we support.
-        raise _unreachable(name, error) from None
-    return _in_folder(name, Path(folder))
+        raise _unreachable(name, error, setting) from None
+    return _in_folder(name, Path(folder), setting)
 
 
-def _unreachable(name: str, error: Exception) -> UserError:
+def _unreachable(name: str, error: Exception, setting: str) -> UserError:
     reason = str(error).strip().partition("\n")[0]
     return UserError(
-        f"model.path '{name}' is not a folder, and could not be fetched from Hugging Face ({reason}). "
-        "Check the name and the network, or set model.path to a folder."
+        f"{setting} '{name}' is not a folder, and could not be fetched from Hugging Face ({reason}). "
+        f"Check the name and the network, or set {setting} to a folder."
     )
 
 
-def _in_folder(name: str, folder: Path) -> ModelSource:
-    return ModelSource(name, _read_json(folder / "config.json"), folder)
+def _in_folder(name: str, folder: Path, setting: str) -> ModelSource:
+    return ModelSource(name, _read_json(folder / "config.json", setting), folder, setting)
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def _read_json(path: Path, setting: str) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_CONFIG_BYTES:
             raise UserError(f"{path} is larger than 16 MiB, the limit for a model's description.")
         value = json.loads(path.read_bytes())
     except OSError as error:
-        raise UserError(f"{path} cannot be read: {error.strerror}. model.path must be a Hugging Face model.") from None
+        raise UserError(f"{path} cannot be read: {error.strerror}. {setting} must be a Hugging Face model.") from None
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(value, dict):

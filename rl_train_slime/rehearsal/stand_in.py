@@ -8,6 +8,8 @@ from typing import Any
 
 from rl_train_slime.data.rows import Row
 from rl_train_slime.errors import UserError
+from rl_train_slime.models.recorded import RECORDED_CONFIGS
+from rl_train_slime.models.reward_model import DEFAULT_PATH
 from rl_train_slime.models.source import ModelSource
 
 LARGEST_TRAINED_AS_IT_IS = 700_000_000
@@ -39,10 +41,17 @@ def tiny_model(real: ModelSource, folder: Path) -> ModelSource:
     return ModelSource(str(folder), kept | TINY_SIZES, folder)
 
 
+def tiny_reward_model(folder: Path) -> ModelSource:
+    """CodeRM-NT's architecture. Its weights are large enough for the text to matter to a score."""
+    return tiny_model(
+        ModelSource(DEFAULT_PATH, RECORDED_CONFIGS[DEFAULT_PATH] | {"initializer_range": 0.1}, None), folder
+    )
+
+
 def build(model: ModelSource, rows: list[Row], python: str, seed: int) -> None:
     if not model.missing_files():
         return
-    print("Making the tiny model...", flush=True)
+    print(f"Making {Path(model.location).name}...", flush=True)
     request: dict[str, Any] = {"config": model.config, "prompts": [row.prompt for row in rows], "seed": seed}
     result = subprocess.run(
         [python, "-P", str(BUILDER), model.location],

@@ -3,6 +3,7 @@
 A model with random weights writes no code, so nothing would reach the sandbox, all rewards would be equal and the
 gradient would be zero. Its flat logits would also hide a wrong model flag. So it is first taught, for a few
 seconds, to reply with a wrong program about half of the time.
+A reward model keeps its random weights, which are enough to tell answers apart.
 Usage: tiny_model.py FOLDER < REQUEST.json
 """
 
@@ -15,7 +16,13 @@ from typing import Any
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    PreTrainedTokenizerFast,
+)
 
 START, END, PAD = "<|im_start|>", "<|im_end|>", "<|endoftext|>"
 CHAT_TEMPLATE = (
@@ -80,10 +87,12 @@ def main(folder: Path, config: dict[str, Any], prompts: list[Any], seed: int) ->
     save_tokenizer(prompts, config["vocab_size"], partial)
     settings = AutoConfig.for_model(**config, pad_token_id=0, bos_token_id=1, eos_token_id=2)
     settings.save_pretrained(partial)
-    # Loaded back beside its config, since the family can decide how the tokenizer splits text.
-    tokenizer = AutoTokenizer.from_pretrained(partial)
-    model = AutoModelForCausalLM.from_config(settings, dtype=torch.float32)
-    teach(model, tokenizer, prompts)
+    if config.get("num_labels"):
+        model = AutoModelForSequenceClassification.from_config(settings, dtype=torch.float32)
+    else:
+        model = AutoModelForCausalLM.from_config(settings, dtype=torch.float32)
+        # Loaded back beside its config, since the family can decide how the tokenizer splits text.
+        teach(model, AutoTokenizer.from_pretrained(partial), prompts)
     model.to(torch.bfloat16).save_pretrained(partial)
     shutil.rmtree(folder, ignore_errors=True)
     partial.rename(folder)

@@ -10,7 +10,7 @@ from rl_train_slime.models.recorded import RECORDED_CONFIGS
 from rl_train_slime.models.source import fetch_model, find_model
 
 
-@pytest.mark.parametrize("name", sorted(RECORDED_CONFIGS.keys() - {SMOLLM2}))
+@pytest.mark.parametrize("name", sorted(RECORDED_CONFIGS.keys() - {SMOLLM2, "Rishubi/CodeRM-NT"}))
 def test_recorded_values_match_the_published_config(shared, name):
     published = json.loads((shared / "model-configs" / f"{name.partition('/')[2]}.json").read_text())
     assert read_architecture(RECORDED_CONFIGS[name], name) == read_architecture(published, name)

@@ -1,0 +1,1 @@
+"""The two HTTP servers. Their client is in `rewards`."""

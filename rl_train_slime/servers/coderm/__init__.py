@@ -1,0 +1,1 @@
+"""The reward model's server. Only `model` and `packing` import torch."""

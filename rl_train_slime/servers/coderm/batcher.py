@@ -1,0 +1,160 @@
+"""Scores waiting inputs together on one thread, and each distinct input once."""
+
+import contextlib
+import hashlib
+import math
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future, InvalidStateError
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Protocol
+
+from prometheus_client import CollectorRegistry, Counter
+
+from rl_train_slime.servers.coderm.encoding import Tokens
+from rl_train_slime.servers.gate import Refused, log
+
+REMEMBERED_SCORES = 4096
+
+
+class Model(Protocol):
+    batch_tokens: int
+    examples: list[Tokens]
+    """Inputs that a working model can score."""
+
+    def scores(self, batch: Sequence[Tokens]) -> list[float]: ...
+
+
+@dataclass
+class _Input:
+    key: bytes
+    tokens: Tokens
+    group: Hashable
+    callers: set[Future[float]] = field(default_factory=set)
+
+
+class Batcher:
+    """A batch is whatever came while the last one ran, so a lone request never waits for company."""
+
+    def __init__(self, model: Model, registry: CollectorRegistry, on_broken: Callable[[], None]) -> None:
+        self._model, self._on_broken = model, on_broken
+        self._change = threading.Condition()
+        self._unanswered: dict[bytes, _Input] = {}
+        self._waiting: dict[bytes, _Input] = {}
+        self._scores: dict[bytes, float] = {}
+        self._is_closed = self._is_broken = False
+        counter = partial(Counter, namespace="rl_train_coderm", registry=registry)
+        self._batches = counter("batches", "Forward passes that succeeded.")
+        self._scored = counter("scored", "Inputs in those passes.")
+        self._duplicates = counter("duplicates", "Requests that took the score of an equal one.")
+        self._out_of_memory = counter("out_of_memory", "Forward passes that ran out of memory.")
+        self._thread = threading.Thread(target=self._work, name="batcher", daemon=True)
+        self._thread.start()
+
+    def submit(self, tokens: Tokens, group: Hashable) -> Future[float]:
+        """Inputs of one `group` begin alike, so they go into one batch where they can. The future may be cancelled."""
+        key, future = hashlib.sha256(tokens.tobytes()).digest(), Future[float]()
+        with self._change:
+            if key in self._scores or key in self._unanswered:
+                self._duplicates.inc()
+            else:
+                self._waiting[key] = self._unanswered[key] = _Input(key, tokens, group)
+                self._change.notify()
+            if key in self._scores:
+                future.set_result(self._scores[key])
+            else:
+                self._unanswered[key].callers.add(future)
+                future.add_done_callback(partial(self._forget, key))
+        return future
+
+    def close(self) -> None:
+        """Returns once every input has its answer."""
+        with self._change:
+            self._is_closed = True
+            self._change.notify()
+        self._thread.join()
+
+    def _forget(self, key: bytes, caller: Future[float]) -> None:
+        with self._change:
+            if caller.cancelled() and (waiting := self._waiting.get(key)):
+                waiting.callers.discard(caller)
+                if not waiting.callers:
+                    del self._waiting[key], self._unanswered[key]
+
+    def _work(self) -> None:
+        while batch := self._next_batch():
+            self._score(batch)
+
+    def _next_batch(self) -> list[_Input]:
+        """The oldest input is always in it, so that a long one cannot starve."""
+        with self._change:
+            self._change.wait_for(lambda: self._waiting or self._is_closed)
+            groups: dict[Hashable, list[_Input]] = {}
+            for each in self._waiting.values():
+                groups.setdefault(each.group, []).append(each)
+            batch: list[_Input] = []
+            room = self._model.batch_tokens
+            for each in (each for group in groups.values() for each in group):
+                if len(each.tokens) <= room or not batch:
+                    batch.append(self._waiting.pop(each.key))
+                    room -= len(each.tokens)
+            return batch
+
+    def _score(self, batch: list[_Input]) -> None:
+        """Any failure splits the batch, so that it reaches only the input that causes it."""
+        outcome = self._attempt(batch)
+        if isinstance(outcome, list):
+            for each, score in zip(batch, outcome, strict=True):
+                self._answer(each, score)
+        elif len(batch) == 1:
+            self._answer(batch[0], outcome)
+        else:
+            self._score(batch[: len(batch) // 2])
+            self._score(batch[len(batch) // 2 :])
+
+    def _attempt(self, batch: list[_Input]) -> list[float] | Refused:
+        """It returns its failure, since an exception's frames would hold the failed pass's memory during the next."""
+        if self._is_broken:
+            return Refused(503, "The reward model has stopped working, so this server is ending. Start it again.")
+        try:
+            scores = self._model.scores([each.tokens for each in batch])
+        except MemoryError:
+            self._out_of_memory.inc()
+            log.warning("Out of memory for %d input(s) of %d tokens.", len(batch), sum(len(x.tokens) for x in batch))
+            return Refused(503, "The server has no memory for this input. Free some, or lower REWARD_MODEL_MAX_TOKENS.")
+        except Exception as error:
+            log.exception("The reward model failed.")
+            failure = Refused(500, f"The reward model raised {type(error).__name__}. The server's log has more.")
+        else:
+            if all(map(math.isfinite, scores)):
+                self._batches.inc()
+                self._scored.inc(len(batch))
+                return scores
+            return Refused(500, "The reward model's score for this input is not finite.")
+        return failure if self._still_works() else self._attempt(batch)
+
+    def _still_works(self) -> bool:
+        """After some CUDA errors every later call fails, and only a new process helps."""
+        try:
+            with contextlib.suppress(MemoryError):
+                self._model.scores(self._model.examples)
+        except Exception:
+            log.error("The reward model fails on every input now, so the server stops.")
+            self._is_broken = True
+            self._on_broken()
+        return not self._is_broken
+
+    def _answer(self, answered: _Input, outcome: float | Refused) -> None:
+        with self._change:
+            del self._unanswered[answered.key]
+            if not isinstance(outcome, Refused):
+                self._scores[answered.key] = outcome
+            if len(self._scores) > REMEMBERED_SCORES:
+                del self._scores[next(iter(self._scores))]
+        for caller in answered.callers:
+            with contextlib.suppress(InvalidStateError):  # It has left.
+                if isinstance(outcome, Refused):
+                    caller.set_exception(outcome)
+                else:
+                    caller.set_result(outcome)

@@ -1,0 +1,86 @@
+"""Finds the user's last turn in a question that a policy's chat template has already wrapped."""
+
+import json
+import re
+from dataclasses import dataclass
+
+PLAIN = "plain"
+_SYSTEM_OF_LLAMA_2 = re.compile(r"\A\s*<<SYS>>.*?<</SYS>>", re.DOTALL)
+_THINKING_TAGS = re.compile(r"</?think>")
+
+
+@dataclass(frozen=True)
+class Template:
+    name: str
+    openings: tuple[str, ...]
+    """What a conversation may start with."""
+    user: str
+    assistant: str
+    ends: tuple[str, ...] = ()
+    """What may stand between a turn and the next one's marker."""
+    after_assistant: str = r"(?=\n|</?think>)"
+    """A pattern for what follows the assistant's marker where a turn really begins."""
+
+    def starts(self, text: str) -> bool:
+        return text.startswith((self.user, *self.openings))
+
+    def awaits_reply(self, text: str) -> bool:
+        before, _, after = text.rpartition(self.assistant)
+        return self.user in before and not _THINKING_TAGS.sub("", after).strip()
+
+    def last_user_turn(self, text: str) -> str:
+        """A marker within a line of text is only mentioned, as in a question about chat templates."""
+        text = f"{text.rstrip()}\n"
+        replies = [reply.start() for reply in re.finditer(re.escape(self.assistant) + self.after_assistant, text)]
+        last_user = text.rfind(self.user)
+        earlier_reply = max((position for position in replies if position < last_user), default=0)
+        start = text.find(self.user, earlier_reply)
+        if start < 0:
+            return ""
+        end = max((position for position in replies if position > start), default=len(text))
+        turn = text[start + len(self.user) : end].strip()
+        for marker in self.ends:
+            next_turn = "|".join(map(re.escape, self.openings))
+            turn = re.split(rf"{re.escape(marker)}\s*(?:{next_turn}|\Z)", turn, maxsplit=1)[0]
+        return _SYSTEM_OF_LLAMA_2.sub("", turn).strip()
+
+
+_LLAMA_3_HEADER = "<|start_header_id|>{}<|end_header_id|>"
+TEMPLATES = (
+    Template("chatml", ("<|im_start|>",), "<|im_start|>user", "<|im_start|>assistant", ("<|im_end|>",)),
+    # Phi and Zephyr have GLM's markers, with an end to each turn.
+    Template("glm", ("[gMASK]", "<|system|>"), "<|user|>", "<|assistant|>", ("<|end|>", "</s>")),
+    Template(
+        "llama3",
+        ("<|begin_of_text|>", "<|start_header_id|>"),
+        _LLAMA_3_HEADER.format("user"),
+        _LLAMA_3_HEADER.format("assistant"),
+        ("<|eot_id|>",),
+    ),
+    Template("llama2", ("<s>[INST]", "<s> [INST]"), "[INST]", "[/INST]", after_assistant=""),
+)
+
+
+def user_turn(question: str) -> tuple[str, str]:
+    """The form of the question, and what the user asked. That is empty only if there is nothing to find."""
+    text = question.strip()
+    template = next((each for each in TEMPLATES if each.starts(text)), None)
+    template = template or next((each for each in TEMPLATES if each.awaits_reply(text)), None)
+    if template:
+        return template.name, template.last_user_turn(text)
+    if (turns := _user_messages(text)) is not None:
+        return "messages", turns[-1].strip() if turns else ""
+    return PLAIN, text
+
+
+def _user_messages(text: str) -> list[str] | None:
+    """slime leaves a list of messages as it is unless it is told to apply a template, and then it arrives as JSON."""
+    if not text.startswith("[{"):
+        return None
+    try:
+        messages = [(message["role"], message["content"]) for message in json.loads(text)]
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return None
+    if not all(isinstance(content, str) for _, content in messages):
+        return None
+    return [content for role, content in messages if role == "user"]

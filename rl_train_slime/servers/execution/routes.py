@@ -1,0 +1,66 @@
+"""CodeRM-NT's route for a whole program, and ours for an answer and its tests."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from rl_train_slime import sandbox
+from rl_train_slime.rewards import Answer, Status
+from rl_train_slime.rewards.catalogue import TEST_REWARDS
+from rl_train_slime.servers.execution.service import Execution
+from rl_train_slime.servers.gate import MIB
+from rl_train_slime.servers.server import Server
+from rl_train_slime.servers.settings import ExecSettings
+
+server = Server("exec", ExecSettings, Execution, body_limit=64 * MIB)
+
+
+class Program(BaseModel):
+    question: str = Field("", description="Unused.")
+    response: str = Field("", description="Unused.")
+    code: str = Field(description="The answer and its asserts, as one Python program.")
+
+
+class Finished(BaseModel):
+    rewards: Literal[0, 1]
+
+
+class Strict(BaseModel):
+    # A misspelt limit must not be graded under the default one.
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class Limits(Strict):
+    cpu_seconds: float = Field(default=sandbox.Limits.cpu_seconds, gt=0)
+    memory_mb: int = Field(default=sandbox.Limits.memory_mb, gt=0)
+    backend: Literal[sandbox.BACKENDS] = Field(default=sandbox.Limits.backend)  # type: ignore[valid-type]
+
+
+class Submission(Strict):
+    reward: Literal[tuple(TEST_REWARDS)]  # type: ignore[valid-type]
+    prompt: str = ""
+    response: str
+    label: str
+    limits: Limits = Limits()
+
+
+class Verdict(BaseModel):
+    reward: float | None
+    status: Status
+    tests_passed: int
+    tests_total: int
+    detail: str
+
+
+@server.route("/execute")
+async def execute(program: Program) -> Finished:
+    """1 if the program runs to its end. The answer shares a process with its asserts, so prefer /grade."""
+    return Finished(rewards=1 if await server.service.execute(program.code) else 0)
+
+
+@server.route("/grade")
+async def grade(submission: Submission) -> Verdict:
+    """The verdict that the same reward gives on the caller's own machine."""
+    answer = Answer(submission.prompt, submission.response, submission.label)
+    verdict = await server.service.grade(submission.reward, answer, sandbox.Limits(**submission.limits.model_dump()))
+    return Verdict.model_validate(verdict, from_attributes=True)
