@@ -5,26 +5,48 @@ import os
 import re
 import socket
 import subprocess
+from collections.abc import Mapping
 
 NVIDIA_SMI_SECONDS = 60
 
 
 def gpu_count() -> int:
+    return len(visible_gpus(os.environ))
+
+
+def visible_gpus(environment: Mapping[str, str]) -> list[str]:
+    """As CUDA_VISIBLE_DEVICES would name each."""
     installed = sum(line.startswith("GPU ") for line in _nvidia_smi("-L").splitlines())
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    visible = environment.get("CUDA_VISIBLE_DEVICES")
     if visible is None:
-        return installed
-    count = 0
+        return list(map(str, range(installed)))
+    devices = []
     for device in (part.strip() for part in visible.split(",")):
         # CUDA ignores everything from the first entry that names no device.
         if not (device.startswith(("GPU-", "MIG-")) or (device.isdigit() and int(device) < installed)):
             break
-        count += 1
-    return min(count, installed)
+        devices.append(device)
+    return devices[:installed]
+
+
+def gpu_memory(device: str) -> int | None:
+    """The bytes that are free, if the driver says."""
+    mebibytes = _nvidia_smi(f"--id={device}", "--query-gpu=memory.free", "--format=csv,noheader,nounits").strip()
+    return int(mebibytes) << 20 if mebibytes.isdigit() else None
 
 
 def has_nvlink() -> bool:
     return re.search(r"\bNV\d+\b", _nvidia_smi("topo", "-m")) is not None
+
+
+def is_free(port: int) -> bool:
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind(("127.0.0.1", port))
+        except OSError:
+            return False
+    return True
 
 
 def free_ports(count: int) -> list[int]:

@@ -16,6 +16,8 @@ class Service(Frozen):
     argv: list[str]
     ready_url: str
     env: dict[str, str] = {}
+    restart: bool = False
+    """It holds nothing of the run's, so a new one can take its place if it dies."""
 
 
 class Cluster(Frozen):
@@ -37,11 +39,18 @@ class Plan(Frozen):
     def describe(self) -> str:
         blocks = ["\n".join(f"# {line}" for line in [f"Run directory: {self.run_dir}", *self.notes])]
         blocks.append("\n".join(f"export {name}={shlex.quote(value)}" for name, value in self.env.items()))
-        blocks += [f"# Service: {service.name}\n{_command(service.argv)}" for service in self.services]
+        blocks += [
+            f"# Service: {service.name}\n{_assignments(service.env)}{_command(service.argv)}"
+            for service in self.services
+        ]
         if self.ray and self.ray.start:
             blocks.append(f"# Ray\n{_command(self.ray.start)}")
         where = f", submitted to {self.ray.address}" if self.ray else ""
         return "\n\n".join([*blocks, f"# The trainer{where}\n{_command(self.argv)}"])
+
+
+def _assignments(env: dict[str, str]) -> str:
+    return "".join(f"{name}={shlex.quote(value)} " for name, value in env.items())
 
 
 def _command(argv: list[str]) -> str:

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 from rl_train_slime.rewards import Status, Verdict
@@ -24,11 +24,21 @@ class Evaluation:
     """The share of responses that held a finished code block."""
     pass_rate_when_answered: float | None
     errors: int = 0
+    model_reward: float | None = None
+    """The reward model's mean score for the same answers, in a run that has one."""
+    model_reward_passed: float | None = None
+    model_reward_failed: float | None = None
 
     def describe(self) -> str:
         rate = "unknown" if self.pass_rate is None else f"{self.pass_rate:.1%}"
         errors = f", without {self.errors} answers that the grader failed on" if self.errors else ""
-        return f"held-out pass rate at step {self.step}: {rate}{errors}"
+        line = f"held-out pass rate at step {self.step}: {rate}{errors}"
+        return line if self.model_reward is None else f"{line}; {self.describe_model_reward()}"
+
+    def describe_model_reward(self) -> str:
+        means = (self.model_reward, self.model_reward_passed, self.model_reward_failed)
+        overall, passed, failed = ("none" if mean is None else f"{mean:.3f}" for mean in means)
+        return f"the model's reward: {overall} (passing answers {passed}, the others {failed})"
 
 
 def evaluate(step: int, verdicts: Sequence[Verdict], clusters: Sequence[Hashable]) -> Evaluation:
@@ -43,6 +53,21 @@ def evaluate(step: int, verdicts: Sequence[Verdict], clusters: Sequence[Hashable
     low, high = interval(passed, [cluster for _, cluster in graded])
     when_answered = sum(passed) / answered if answered else None
     return Evaluation(step, len(passed), fmean(passed), low, high, answered / len(passed), when_answered, errors)
+
+
+def with_model_reward(result: Evaluation, tested: Sequence[Verdict], rewarded: Sequence[Verdict]) -> Evaluation:
+    """`rewarded` are the same answers' verdicts from `coderm`, or from a mix that has it."""
+    scores: dict[bool, list[float]] = {True: [], False: []}
+    for test, reward in zip(tested, rewarded, strict=True):
+        score = reward.parts.get("coderm") if reward.parts else reward.reward
+        if score is not None and test.status is not Status.ERROR:
+            scores[test.status is Status.PASSED].append(score)
+    overall, passed, failed = map(_mean, (scores[True] + scores[False], scores[True], scores[False]))
+    return replace(result, model_reward=overall, model_reward_passed=passed, model_reward_failed=failed)
+
+
+def _mean(values: Sequence[float]) -> float | None:
+    return fmean(values) if values else None
 
 
 def gain_from_finishing(before: Evaluation, after: Evaluation) -> float | None:
@@ -81,8 +106,13 @@ def step_metrics(verdicts: Sequence[Verdict], groups: Sequence[Hashable]) -> dic
         if verdict.reward is not None:
             rewards[group].append(verdict.reward)
     graded = [reward for group in rewards.values() for reward in group]
+    parts: dict[str, list[float]] = defaultdict(list)
+    for verdict in verdicts:
+        for name, reward in verdict.parts.items():
+            parts[name].append(reward)
     return {
-        "reward": fmean(graded) if graded else None,
+        "reward": _mean(graded),
+        **{f"reward/{name}": fmean(values) for name, values in parts.items()},
         "no_signal": fmean(len(set(group)) < 2 for group in rewards.values()),
         "faults": len(verdicts) - len(graded),
         **{f"status/{status}": fmean(verdict.status is status for verdict in verdicts) for status in Status},

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from rl_train_slime.data.rows import Row
 from rl_train_slime.engines.plan import Plan
 from rl_train_slime.files import write_json
+from rl_train_slime.launch import reward_server
 from rl_train_slime.launch.environments import environment_python, our_requirements, package_path
 from rl_train_slime.launch.planning import make_plan
 from rl_train_slime.launch.preflight import preflight
@@ -26,15 +27,24 @@ def launch(recipe: Recipe) -> int:
     """Train, and return the trainer's exit status."""
     checked = preflight(recipe)
     model = fetch_model(checked.model)
-    if checked.model.folder is None:
+    sources = [checked.model]
+    if reward_server.is_ours_to_start(recipe):
+        sources.append(reward_server.model_of(recipe))
+        fetch_model(sources[-1])
+    if any(source.folder is None for source in sources):
         checked = preflight(recipe)  # The first pass saw recorded values, not the model's own config.json.
-    if recipe.engine == "slime" or _has_local_packages():
-        plan = make_plan(recipe, model, sys.executable)
-    else:
-        plan = make_plan(recipe, model, environment_python("local", [our_requirements("local")]))
+    python = trainer_python(recipe)
+    plan = make_plan(recipe, model, python)
+    if python != sys.executable:
         paths = filter(None, [str(package_path()), plan.env.get("PYTHONPATH") or os.environ.get("PYTHONPATH")])
         plan = plan.model_copy(update={"env": plan.env | {"PYTHONPATH": os.pathsep.join(paths)}})
     return run_plan(recipe, plan, checked.data)
+
+
+def trainer_python(recipe: Recipe) -> str:
+    if recipe.engine == "slime" or _has_local_packages():
+        return sys.executable
+    return environment_python("local", [our_requirements("local")])
 
 
 def _has_local_packages() -> bool:

@@ -5,13 +5,12 @@ import math
 import os
 import re
 import shutil
-import socket
 from pathlib import Path
 
 import httpx
 import psutil
 
-from rl_train_slime.engines.machine import gpu_count
+from rl_train_slime.engines.machine import gpu_count, is_free
 from rl_train_slime.errors import UserError
 from rl_train_slime.launch.ray_token import TOKEN_VARIABLE, users_token
 from rl_train_slime.models.architecture import read_architecture
@@ -21,7 +20,7 @@ from rl_train_slime.recipes import Recipe
 GB = 10**9
 # Bytes a parameter: fp32 weights and Adam's two moments, and for slime a bf16 copy as well.
 CHECKPOINT_BYTES = {"slime": 14, "local": 12}
-CPU_TRAINING_BYTES = 16
+LOCAL_TRAINING_BYTES = 16
 FROZEN_BYTES = 4
 BF16_BYTES = 2
 CLUSTER_SECONDS = 20
@@ -68,18 +67,8 @@ def port_problems(recipe: Recipe) -> list[str]:
     return [
         f"Port {port} is in use. Set {key} to a free one, or join the cluster that holds it with ray.address."
         for key, port in (("ray.port", recipe.ray.port), ("ray.dashboard_port", recipe.ray.dashboard_port))
-        if not _is_free(port)
+        if not is_free(port)
     ]
-
-
-def _is_free(port: int) -> bool:
-    with socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            probe.bind(("127.0.0.1", port))
-        except OSError:
-            return False
-    return True
 
 
 def parameter_count(model: ModelSource) -> int:
@@ -90,9 +79,13 @@ def parameter_count(model: ModelSource) -> int:
     return sum(file.stat().st_size for file in weights if file.exists()) // BF16_BYTES
 
 
+def local_training_bytes(recipe: Recipe, model: ModelSource) -> int:
+    return parameter_count(model) * (FROZEN_BYTES if recipe.local.lora_rank else LOCAL_TRAINING_BYTES)
+
+
 def memory_problems(recipe: Recipe, model: ModelSource) -> list[str]:
     """For the local engine on a CPU, where the kernel would otherwise end the run without a word."""
-    needed = parameter_count(model) * (FROZEN_BYTES if recipe.local.lora_rank else CPU_TRAINING_BYTES)
+    needed = local_training_bytes(recipe, model)
     if needed <= (memory := psutil.virtual_memory().total):
         return []
     return [

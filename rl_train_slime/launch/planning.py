@@ -10,6 +10,7 @@ from rl_train_slime.engines.slime.checkpoints import saved_step as saved_slime_s
 from rl_train_slime.engines.slime.flag_table import flag_problems, recorded_table
 from rl_train_slime.engines.slime.parser import ask_parser
 from rl_train_slime.errors import UserError, refuse_if_any
+from rl_train_slime.launch import reward_server
 from rl_train_slime.models.source import ModelSource, find_model
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.runs import RunDir
@@ -28,8 +29,8 @@ def dry_run(recipe: Recipe) -> Plan:
 
 def make_plan(recipe: Recipe, model: ModelSource, python: str) -> Plan:
     if recipe.engine == "local":
-        return local.make_plan(recipe, model.location, python)
-    return slime.make_plan(recipe, model, python)
+        return reward_server.with_server(local.make_plan(recipe, model.location, python), recipe)
+    return reward_server.with_server(slime.make_plan(recipe, model, python), recipe)
 
 
 def saved_step(recipe: Recipe) -> int:
@@ -39,7 +40,7 @@ def saved_step(recipe: Recipe) -> int:
 
 def plan_problems(recipe: Recipe, model: ModelSource, *, parser_python: str | None = None) -> list[str]:
     """`parser_python` is an interpreter in which to ask slime's own parser, rather than the recorded table."""
-    problems = []
+    problems = reward_server.problems(recipe)
     if recipe.answers_per_step % recipe.train.optimizer_steps:
         problems.append(
             f"train.optimizer_steps ({recipe.train.optimizer_steps}) must divide a step's {recipe.answers_per_step} "

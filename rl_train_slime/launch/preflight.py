@@ -8,7 +8,7 @@ from rl_train_slime.engines.local.plan import gpus_used
 from rl_train_slime.engines.machine import gpu_count
 from rl_train_slime.engines.slime.checkouts import checkout_problems
 from rl_train_slime.errors import UserError, noted_in, refuse_if_any
-from rl_train_slime.launch import machine_checks
+from rl_train_slime.launch import machine_checks, reward_server, reward_server_checks
 from rl_train_slime.launch.planning import plan_problems
 from rl_train_slime.launch.resume import resume_step
 from rl_train_slime.models.source import ModelSource, describe_missing, find_model
@@ -45,21 +45,24 @@ def preflight(recipe: Recipe) -> Checked:
         problems.append(describe_missing(model, missing))
     if recipe.engine == "local" and not gpus_used(recipe):
         problems += machine_checks.memory_problems(recipe, model)
+    with noted_in(problems):
+        problems += reward_server_checks.problems(recipe, model)
     refuse_if_any(HEADING, problems)
     return Checked(model, data)
 
 
 def reward_problems(recipe: Recipe) -> list[str]:
     problems: list[str] = []
-    for reward in dict.fromkeys([recipe.reward, recipe.eval_reward]):
+    for reward in recipe.reward_parts:
         with noted_in(problems):
-            check_ready(reward, recipe.sandbox.limits)
+            if reward != "coderm" or not reward_server.is_ours_to_start(recipe):
+                check_ready(reward, recipe.sandbox.limits, reward_server.environment_of(recipe))
     return problems
 
 
 def read_data(recipe: Recipe, problems: list[str]) -> dict[Split, list[Row]]:
     sources: dict[Split, str | None] = {"train": recipe.data.train, "eval": recipe.data.eval}
-    as_asserts = "oci" in (recipe.reward, recipe.eval_reward)
+    as_asserts = "oci" in recipe.reward_parts
     data = {}
     for split, source in sources.items():
         try:

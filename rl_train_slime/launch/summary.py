@@ -4,7 +4,8 @@ from dataclasses import asdict
 from typing import Any
 
 from rl_train_slime.errors import UserError
-from rl_train_slime.evaluation.statistics import gain_from_finishing
+from rl_train_slime.evaluation.gaming import gaming_warning
+from rl_train_slime.evaluation.statistics import Evaluation, gain_from_finishing
 from rl_train_slime.files import write_json
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.runs import FORMAT_VERSION, RunDir
@@ -27,6 +28,7 @@ def write_summary(run: RunDir, recipe: Recipe) -> dict[str, Any]:
         "gain_from_finishing": before and after and gain_from_finishing(before, after),
         "before": before and asdict(before),
         "after": after and asdict(after),
+        "gaming_warning": gaming_warning(evaluations),
         "steps_with_signal": sum(row["no_signal"] < 1 for row in rows),
         "faults": sum(row.get("faults", 0) for row in rows),
         "model": str(run.model if recipe.engine == "local" else run.checkpoints),
@@ -48,6 +50,13 @@ def describe(summary: dict[str, Any]) -> str:
             f"  {'':10} {'pass rate (95% interval)':26} {'finished its code block':25} passed when finished",
             *map(_evaluation_line, results),
         ]
+    lines += [
+        f"At step {result['step']}, {Evaluation(**result).describe_model_reward()}"
+        for result in results
+        if result["model_reward"] is not None
+    ]
+    if summary["gaming_warning"]:
+        lines.append(summary["gaming_warning"])
     if (from_finishing := summary["gain_from_finishing"]) is not None:
         gain = summary["eval_after"] - summary["eval_before"]
         lines.append(

@@ -18,7 +18,7 @@ from pathlib import Path
 import httpx
 
 from rl_train_slime.engines.machine import free_ports
-from rl_train_slime.engines.plan import Cluster, Plan
+from rl_train_slime.engines.plan import Cluster, Plan, Service
 from rl_train_slime.errors import UserError
 from rl_train_slime.launch import linux
 from rl_train_slime.launch.processes import Child, end_descendants, reap_orphans
@@ -29,6 +29,7 @@ READY_SECONDS = 900
 POLL_SECONDS = 0.5
 JOB_STOP_SECONDS = 60
 LOG_LINES_SHOWN = 15
+MAX_RESTARTS, RESTART_WINDOW_SECONDS = 5, 3600
 RAY_JOB = Path(__file__).with_name("ray_job.py")
 
 
@@ -46,6 +47,8 @@ class Supervisor:
         }
         self.env = inherited | self.plan.env
         self.services: dict[str, Child] = {}
+        self.restartable: dict[str, Service] = {}
+        self.restart_times: list[float] = []
         self.trainer: Child | None = None
         self.ray_folder: Path | None = None
         self.stop_signal = 0
@@ -75,6 +78,8 @@ class Supervisor:
             ready_urls["ray"] = f"{self.plan.ray.address}/api/version"
         for name, url in ready_urls.items():
             self._wait_until_ready(name, url)
+        # One that dies before it is ready has a fault that a restart would only repeat.
+        self.restartable = {service.name: service for service in self.plan.services if service.restart}
         argv = self._submission(self.plan.ray) if self.plan.ray else self.plan.argv
         self.trainer = Child(argv, self.env, self.run.log_file, echo=True)
         while (status := self.trainer.process.poll()) is None:
@@ -118,8 +123,22 @@ class Supervisor:
         for name, service in self.services.items():
             if (status := service.process.poll()) is not None:
                 service.drain()
-                raise UserError(f"{name} ended with status {status}. {_log_ending(service)}")
+                self._restart(name, f"{name} ended with status {status}")
         reap_orphans(self._children())
+
+    def _restart(self, name: str, death: str) -> None:
+        """The trainer's requests wait for it meanwhile."""
+        now = time.monotonic()
+        self.restart_times = [then for then in self.restart_times if now - then < RESTART_WINDOW_SECONDS]
+        if name not in self.restartable or len(self.restart_times) >= MAX_RESTARTS:
+            again = f", after {MAX_RESTARTS} restarts within an hour" if name in self.restartable else ""
+            raise UserError(f"{death}{again}. {_log_ending(self.services[name])}")
+        self.restart_times.append(now)
+        notice = f"{death}, and is being restarted. Its log is {self.services[name].log}"
+        say(notice)
+        with contextlib.suppress(OSError), self.run.log_file.open("a", encoding="utf-8") as log:
+            print(notice, file=log)
+        self._start_service(name, self.restartable[name].argv, self.restartable[name].env)
 
     def _children(self) -> list[Child]:
         return [*self.services.values(), *filter(None, [self.trainer])]

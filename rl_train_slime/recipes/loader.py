@@ -1,5 +1,6 @@
 """Turn a recipe's name or file, and overrides, into a validated recipe."""
 
+import os
 import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,10 +9,13 @@ from typing import Any
 from pydantic import ValidationError
 
 from rl_train_slime.errors import UserError, did_you_mean, noted_in, refuse_if_any
+from rl_train_slime.models.reward_model import PATH_VARIABLE
 from rl_train_slime.recipes.keys import flatten, is_key, nest, parse_override, unknown_key
 from rl_train_slime.recipes.schema import Recipe
 from rl_train_slime.recipes.secrets import looks_secret
 from rl_train_slime.rewards import check_name
+from rl_train_slime.rewards.catalogue import TEST_REWARDS
+from rl_train_slime.rewards.mix import parts_of
 from rl_train_slime.sandbox import BACKENDS
 
 SHIPPED = Path(__file__).parent
@@ -31,10 +35,18 @@ def load_recipe(source: str, overrides: Sequence[str] = ()) -> Recipe:
     if changes.get("model.path", settings.get("model.path")) != settings.get("model.path"):
         # The file's converted checkpoint holds the file's model, and slime would load it without a word.
         settings.pop("model.converted", None)
-    if changes.get("reward") == "coderm":
+    parts = parts_of(changes["reward"]).keys() if changes.get("reward") else set()
+    if "coderm" in parts and parts.isdisjoint(TEST_REWARDS):
         # A reward model gives no pass rate, so the file's own reward still judges the held-out answers.
         settings.setdefault("eval.reward", settings.get("reward"))
-    return validate(settings | changes)
+    recipe = validate(settings | changes)
+    if recipe.uses_reward_model and not recipe.model.reward and (named := _reward_model_variable(recipe)):
+        return replace(recipe, {"model.reward": named})  # Stored with the run, so that a resume cannot swap it unseen.
+    return recipe
+
+
+def _reward_model_variable(recipe: Recipe) -> str:
+    return (os.environ | recipe.env).get(PATH_VARIABLE, "").strip()
 
 
 def replace(recipe: Recipe, changes: Mapping[str, Any]) -> Recipe:
@@ -111,9 +123,12 @@ def _cross_checks(recipe: Recipe) -> list[str]:
     for reward in dict.fromkeys([recipe.reward, recipe.eval_reward]):
         with noted_in(problems):
             check_name(reward)
+    if not problems and recipe.data.eval and list(parts_of(recipe.eval_reward)) == ["coderm"]:
+        problems.append("A reward model gives no pass rate. Set eval.reward to a test reward, such as kodcode.")
     if recipe.sandbox.backend not in BACKENDS:
         problems.append(f"Unknown sandbox.backend. {did_you_mean(recipe.sandbox.backend, BACKENDS)}")
-    for path in (recipe.run.dir, recipe.model.path, recipe.model.converted, recipe.data.train, recipe.data.eval):
+    model, data = recipe.model, recipe.data
+    for path in (recipe.run.dir, model.path, model.converted, model.reward, data.train, data.eval):
         with noted_in(problems):
             _expanded(path or "")
     if recipe.steps == 0:
@@ -121,6 +136,4 @@ def _cross_checks(recipe: Recipe) -> list[str]:
             f"train.total_prompts ({recipe.train.total_prompts}) is less than one step's "
             f"rollout.prompts ({recipe.rollout.prompts}). Raise it, or set train.steps."
         )
-    if recipe.data.eval and recipe.eval_reward == "coderm":
-        problems.append("A reward model gives no pass rate. Set eval.reward to a test reward, such as kodcode.")
     return problems

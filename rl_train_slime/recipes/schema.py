@@ -1,10 +1,12 @@
 """Every key that a recipe can set. docs/recipes.md describes them for users."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from rl_train_slime.rewards.mix import parts_of
 from rl_train_slime.sandbox import Limits
 
 Text = Annotated[str, Field(min_length=1)]
@@ -30,6 +32,8 @@ class Model(Section):
     """A `torch_dist` copy of the same weights, which slime loads if it exists."""
     thinking: bool = False
     """The model reasons first, so a response with no `</think>` has no answer."""
+    reward: Text | None = None
+    """The reward model that the launcher serves. The default is REWARD_MODEL_PATH, and then CodeRM-NT's."""
 
 
 class Data(Section):
@@ -100,6 +104,8 @@ class Gpus(Section):
     """The share of a GPU's memory that SGLang takes."""
     nvls: bool = False
     """Set NCCL_NVLS_ENABLE by whether this machine has NVLink."""
+    reward: NonNegativeInt | Literal["cpu"] | None = None
+    """The reward model's number among the visible GPUs. The default is the last."""
 
     @property
     def generating(self) -> int:
@@ -191,6 +197,15 @@ class Recipe(Section):
         return self.eval.reward or self.reward
 
     @property
+    def reward_parts(self) -> list[str]:
+        """Every reward that training or evaluation uses, with mixes taken apart."""
+        return list(parts_of(self.reward) | parts_of(self.eval_reward))
+
+    @property
+    def uses_reward_model(self) -> bool:
+        return "coderm" in self.reward_parts
+
+    @property
     def answers_per_step(self) -> int:
         return self.rollout.prompts * self.rollout.samples
 
@@ -200,5 +215,5 @@ class Recipe(Section):
             return Path(self.run.dir).expanduser().absolute()
         size = f"{self.steps}x{self.rollout.prompts}x{self.rollout.samples}"
         clip = f"clip{self.train.clip_low}-{self.train.clip_high}"
-        reward = self.reward.rpartition(":")[2]
+        reward = re.sub(r"[\w.]+:|[\s*]", "", self.reward)
         return (RUNS_FOLDER / f"{self.name}-{reward}-{size}-{clip}-seed{self.run.seed}").absolute()

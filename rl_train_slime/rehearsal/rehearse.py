@@ -1,22 +1,27 @@
 """Check the full launch, then run it at a size that a CPU can bear."""
 
 import random
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
-from rl_train_slime.data.rows import Row
+from rl_train_slime.data.rows import Row, read_rows
+from rl_train_slime.engines.machine import free_ports
 from rl_train_slime.engines.plan import Plan, Service
 from rl_train_slime.engines.slime.checkouts import checkout_problems
-from rl_train_slime.errors import UserError, refuse_if_any
-from rl_train_slime.launch.launcher import launch, run_plan
+from rl_train_slime.errors import UserError, noted_in, refuse_if_any
+from rl_train_slime.launch import reward_server, reward_server_checks
+from rl_train_slime.launch.launcher import launch, run_plan, trainer_python
+from rl_train_slime.launch.machine_checks import parameter_count
 from rl_train_slime.launch.planning import make_plan, plan_problems
 from rl_train_slime.launch.preflight import read_data, reward_problems, storage_problems
-from rl_train_slime.launch.resume import locked
+from rl_train_slime.launch.resume import locked, resume_step
 from rl_train_slime.models.architecture import read_architecture
 from rl_train_slime.models.source import ModelSource, fetch_model, find_model
 from rl_train_slime.recipes import Recipe, load_recipe, shipped_names
 from rl_train_slime.recipes.loader import differences, replace
 from rl_train_slime.rehearsal import settings, stand_in
-from rl_train_slime.rehearsal.environment import rehearsal_python
+from rl_train_slime.rehearsal.environment import LOOPBACK, rehearsal_python
+from rl_train_slime.rewards.addresses import CODERM_VARIABLE, exec_urls
 from rl_train_slime.runs import RunDir, Split
 
 HEADING = "This launch cannot be rehearsed:"
@@ -33,6 +38,7 @@ def rehearse_launch(recipe: Recipe) -> int:
     full = settings.with_available_data(settings.with_own_folder(recipe), _shipped_data_files())
     if recipe.engine == "local":
         small = replace(settings.shortened(full), {"local.device": "cpu", "env.WANDB_MODE": "offline"})
+        small = _with_reward_model(small, partial(trainer_python, small))
         print(describe_changes(recipe, small, []))
         return launch(small)
 
@@ -49,6 +55,8 @@ def rehearse_launch(recipe: Recipe) -> int:
     else:
         model = stand_in.tiny_model(model, small.run_dir / "tiny-model")
         small = replace(small, {"model.path": model.location, "model.converted": None})
+    needs_network = _calls_other_servers(small)
+    small = _with_reward_model(small, lambda: python)
     kept = {split: _sample(rows, ROWS_KEPT[split]) for split, rows in data.items()}
     cuts = [
         f"data.{split}: {len(kept[split])} of its {len(rows)} rows"
@@ -57,7 +65,30 @@ def rehearse_launch(recipe: Recipe) -> int:
     ]
     refuse_if_any(HEADING, plan_problems(small, model) + storage_problems(small, model, kept))
     print(describe_changes(recipe, small, cuts), flush=True)
-    return _run(small, model, kept, python)
+    return _run(small, model, kept, python, loopback_only=not needs_network)
+
+
+def _calls_other_servers(recipe: Recipe) -> bool:
+    """They are outside any namespace that we could make."""
+    has_other_model = recipe.uses_reward_model and not reward_server.is_ours_to_start(recipe)
+    return has_other_model or bool(exec_urls(reward_server.environment_of(recipe)))
+
+
+def _with_reward_model(small: Recipe, python: Callable[[], str]) -> Recipe:
+    """The real server, on a port of its own, so that no real launch takes it for one that it can use."""
+    if not reward_server.is_ours_to_start(small):
+        return small
+    changes = {"gpus.reward": "cpu", f"env.{CODERM_VARIABLE}": f"http://{LOOPBACK}:{free_ports(1)[0]}"}
+    real = reward_server.model_of(small)
+    if 0 < parameter_count(real) <= stand_in.LARGEST_TRAINED_AS_IT_IS:
+        fetch_model(real)
+        return replace(small, changes)
+    tiny = stand_in.tiny_reward_model(small.run_dir / "tiny-reward-model")
+    small = replace(small, changes | {"model.reward": tiny.location})
+    resume_step(small, {})  # Nothing may be written into another run's folder.
+    with locked(RunDir(small.run_dir)):
+        stand_in.build(tiny, read_rows("bundled:train"), python(), small.run.seed)
+    return small
 
 
 def _shipped_data_files() -> set[str | None]:
@@ -69,6 +100,8 @@ def _check_full_launch(full: Recipe, model: ModelSource) -> tuple[str, dict[Spli
     """Everything in the real preflight that does not depend on the machine."""
     missing_checkouts = checkout_problems()
     problems = missing_checkouts + reward_problems(full)
+    with noted_in(problems):
+        problems += reward_server_checks.model_problems(full)
     data = read_data(full, problems)
     if problems:
         refuse_if_any(HEADING, problems + plan_problems(full, model))
@@ -94,13 +127,14 @@ def _shown(value: object) -> str:
     return "(not set)" if value is None else str(value) or "''"
 
 
-def _run(small: Recipe, model: ModelSource, data: Mapping[Split, list[Row]], python: str) -> int:
+def _run(
+    small: Recipe, model: ModelSource, data: Mapping[Split, list[Row]], python: str, *, loopback_only: bool
+) -> int:
     run = RunDir(small.run_dir)
     with locked(run):
         stand_in.build(model, data["train"], python, small.run.seed)
     plan = _with_sglang(make_plan(small, model, python), small, model)
-    # The reward server is outside any namespace that we could make.
-    status = run_plan(small, plan, data, loopback_only=small.reward != "coderm")
+    status = run_plan(small, plan, data, loopback_only=loopback_only)
     if status == 0:
         print(_verdict(run))
     return status

@@ -44,7 +44,7 @@ def test_every_problem_is_reported_at_once(tmp_path, pretend_gpus, monkeypatch):
 
 
 def test_a_sandbox_that_cannot_pass_a_right_answer_stops_the_launch(tmp_path, monkeypatch):
-    def refuse(reward, limits):
+    def refuse(reward, limits, environment):
         raise UserError(f"no {limits.backend} here")
 
     monkeypatch.setattr("rl_train_slime.launch.preflight.check_ready", refuse)

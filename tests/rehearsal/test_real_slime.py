@@ -3,11 +3,10 @@
 import json
 import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+from killing import MIX, run_and_kill_the_server
 from support import CHECKOUT, SMOLLM2, flags_of, read_jsonl, run, succeeded
 
 from rl_train_slime.models.source import fetch_model, find_model
@@ -15,18 +14,6 @@ from rl_train_slime.rehearsal.environment import rehearsal_python
 
 pytestmark = pytest.mark.slime
 
-LENGTH_AS_REWARD = """
-import http.server, json
-class Handler(http.server.BaseHTTPRequestHandler):
-    def do_POST(self):
-        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.send_response(200)
-        self.end_headers()
-        self.wfile.write(json.dumps({"rewards": 2 + len(request["response"]) / 1000}).encode())
-server = http.server.ThreadingHTTPServer(("127.0.0.1", 8100), Handler)
-print(flush=True)
-server.serve_forever()
-"""
 # Of each eight answers that it sees, it fails on three, however often they are retried.
 UNRELIABLE_REWARD = """
 import threading
@@ -46,7 +33,8 @@ def rehearse(loopback_only):
 
     def start(script, *arguments):
         command = ["bash", CHECKOUT / "scripts" / script, *arguments, "run.dir=r", "--rehearse"]
-        output = succeeded(run(*loopback_only, *command, timeout=1800)).stdout
+        result = succeeded(run(*loopback_only, *command, timeout=1800))
+        output = result.stdout + result.stderr
         rows = read_jsonl("r/metrics.jsonl")
         print(*rows, sep="\n")
         assert "The rehearsal passed" in output
@@ -82,18 +70,37 @@ def test_smollm2_earns_real_mixed_rewards(rehearse):
     assert 0 < sum(row["status/passed"] for row in rows) < len(rows)
 
 
-def test_rm_trains_on_a_servers_scores_and_resumes_for_longer(rehearse, loopback_only):
-    with subprocess.Popen([*loopback_only, sys.executable, "-c", LENGTH_AS_REWARD], stdout=subprocess.PIPE) as server:
-        try:
-            server.stdout.readline()
-            arguments = ["run-glm4.sh", "rm", "parallel.tp=1", "train.optimizer_steps=2"]
-            _, first, _ = rehearse(*arguments, "train.steps=2")
-            output, rows, _ = rehearse(*arguments, "train.steps=3")
-        finally:
-            server.kill()
+def assert_rewarded_by_the_real_server(output, rows):
+    assert "Serving on http://127.0.0.1:" in Path("r/coderm.log").read_text()
+    assert "Running in a network namespace" in output
+    assert all(row["faults"] == 0 for row in rows)
+    evaluations = read_jsonl("r/evaluations.jsonl")
+    slimes_means = [float(mean) for mean in re.findall(r"'eval/held_out': (-?[\d.]+)", output)]
+    assert slimes_means[-1] == pytest.approx(evaluations[-1]["model_reward"])
+    assert all(each["pass_rate"] == 0 < each["answered"] for each in evaluations)
+    assert "'eval/held_out_pass_rate': 0.0" in output
+
+
+def test_glm4_rm_trains_through_the_server_and_resumes_for_longer(rehearse):
+    arguments = ["run-glm4.sh", "rm", "parallel.tp=1", "train.optimizer_steps=2"]
+    _, first, _ = rehearse(*arguments, "train.steps=2")
+    output, rows, _ = rehearse(*arguments, "train.steps=3")
     assert "Resumes from its checkpoint after step 2" in output
     assert rows[:2] == first
-    assert all(2 < row["reward"] < 3 for row in rows)
+    assert_rewarded_by_the_real_server(output, rows)
+
+
+def test_qwen3_rm_trains_through_the_server(rehearse):
+    output, rows, flags = rehearse("run-qwen3.sh", "rm")
+    assert flags["custom-rm-path"] == "code_reward_oci.model_rm"
+    assert_rewarded_by_the_real_server(output, rows)
+
+
+def test_a_killed_reward_server_loses_no_sample_and_invents_no_reward(loopback_only, tiny_reward_model):
+    rehearsal_python()
+    arguments = ["rm", f"reward={MIX}", "parallel.tp=1", "run.dir=r", "--rehearse"]
+    command = [*loopback_only, "bash", CHECKOUT / "scripts/run-glm4.sh", *arguments]
+    assert "The rehearsal passed" in run_and_kill_the_server(command, tiny_reward_model)
 
 
 def test_answers_that_the_grader_fails_on_are_left_out(rehearse, tmp_path, monkeypatch):

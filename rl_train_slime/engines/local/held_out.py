@@ -1,5 +1,6 @@
 """Sample and grade answers to the held-out problems."""
 
+import functools
 from typing import Any
 
 import torch
@@ -9,9 +10,10 @@ from rl_train_slime.data.rows import Row
 from rl_train_slime.engines.faults import FaultTally, describe_faults
 from rl_train_slime.engines.grading import grader_for
 from rl_train_slime.engines.local.grading import gathered, grade_together
-from rl_train_slime.evaluation.statistics import Evaluation, evaluate
+from rl_train_slime.evaluation.statistics import Evaluation, evaluate, with_model_reward
 from rl_train_slime.recipes import Recipe
-from rl_train_slime.rewards import Answer
+from rl_train_slime.rewards import Answer, Verdict
+from rl_train_slime.rewards.mix import parts_of
 
 # Generation is far cheaper a sample in large batches, and short answers leave room for them.
 BATCH_TOKENS = 4096
@@ -28,11 +30,19 @@ def evaluate_held_out(trainer: Any, recipe: Recipe, rows: list[Row], step: int, 
     prompts = [templated(trainer.processing_class, row) for _, row in mine]
     responses = _sample(trainer, recipe, prompts)
     answers = [Answer(prompt, text, row.label) for prompt, text, (_, row) in zip(prompts, responses, mine, strict=True)]
-    with grader_for(recipe, recipe.eval_reward, accelerator.num_processes) as grader:
-        verdicts = grade_together(grader, answers, tally)
-    if faults := describe_faults(verdicts):
-        accelerator.print(faults)
-    return evaluate(step, verdicts, gathered([str(cluster) for cluster, _ in mine]))
+
+    @functools.cache
+    def graded_by(reward: str) -> list[Verdict]:
+        with grader_for(recipe, reward, accelerator.num_processes) as grader:
+            verdicts = grade_together(grader, answers, tally)
+        if faults := describe_faults(verdicts):
+            accelerator.print(faults)
+        return verdicts
+
+    result = evaluate(step, graded_by(recipe.eval_reward), gathered([str(cluster) for cluster, _ in mine]))
+    if "coderm" in parts_of(recipe.reward):
+        return with_model_reward(result, graded_by(recipe.eval_reward), graded_by(recipe.reward))
+    return result
 
 
 def _sample(trainer: Any, recipe: Recipe, prompts: list[str]) -> list[str]:

@@ -22,6 +22,7 @@ from rl_train_slime.engines.local.grading import gathered, grade_together
 from rl_train_slime.engines.local.held_out import evaluate_held_out, templated
 from rl_train_slime.engines.local.plan import checkpoint_folder, saved_step
 from rl_train_slime.engines.local.trainer import FaultAwareTrainer
+from rl_train_slime.evaluation.gaming import describe_last
 from rl_train_slime.evaluation.statistics import step_metrics
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.rewards import Answer, Grader, GraderFault
@@ -105,9 +106,12 @@ class Session(transformers.TrainerCallback):
         averages = {key: fmean(logs[key] for logs in self.optimizer_logs) for key in ("loss", "grad_norm")}
         self.run.add_metrics({"step": step, **self.rollout, **averages, "seconds": seconds})
         reward = "none" if self.rollout["reward"] is None else f"{self.rollout['reward']:+.2f}"
+        parts = "".join(f"{name} {value:+.2f}  " for name, value in self.rollout.items() if name.startswith("reward/"))
+        # A reward model's score above 0 is no pass.
+        passed = "" if self.recipe.reward == "coderm" else f"passed {self.rollout['status/passed']:4.0%}  "
         print(
             f"step {step}/{self.recipe.steps}  reward {reward}  "
-            f"passed {self.rollout['status/passed']:4.0%}  no answer {self.rollout['status/no_answer']:4.0%}  "
+            f"{parts}{passed}no answer {self.rollout['status/no_answer']:4.0%}  "
             f"{seconds:.0f} s, about {seconds * (self.recipe.steps - step) / 60:.1f} min left"
         )
 
@@ -119,7 +123,7 @@ class Session(transformers.TrainerCallback):
         result = evaluate_held_out(self.trainer, self.recipe, rows, step, self.tally)
         if self.trainer.is_world_process_zero():
             self.run.add_evaluation(result)
-            print(result.describe())
+            print(describe_last(self.run.evaluations()))
 
     def train(self) -> None:
         start = saved_step(self.recipe, self.run)

@@ -9,6 +9,7 @@ import psutil
 from rl_train_slime.engines.machine import has_nvlink
 from rl_train_slime.engines.slime.checkouts import megatron_home, slime_home
 from rl_train_slime.recipes import Recipe
+from rl_train_slime.rewards.addresses import CODERM_VARIABLE, EXEC_VARIABLE
 from rl_train_slime.runs import RUN_DIR_VARIABLE
 
 # SGLang refuses an engine whose GPUs have unequal free memory, as they do beside a reward model. slime sets the first
@@ -22,18 +23,12 @@ def trainer_variables(recipe: Recipe) -> dict[str, str]:
     env = {"PYTHONUNBUFFERED": "1", "CUDA_DEVICE_MAX_CONNECTIONS": "1", RUN_DIR_VARIABLE: str(recipe.run_dir)}
     if recipe.gpus.nvls:
         env["NCCL_NVLS_ENABLE"] = str(int(has_nvlink()))
-    if recipe.reward == "coderm" and recipe.gpus.per_engine > 1:
+    if recipe.uses_reward_model and recipe.gpus.per_engine > 1:
         env |= UNEQUAL_MEMORY_ALLOWED
-    if recipe.reward == "coderm" and (urls := os.environ.get("CODERM_URL")):
-        env["CODERM_URL"] = urls
+    servers = [CODERM_VARIABLE] * recipe.uses_reward_model + [EXEC_VARIABLE]
+    env |= {name: os.environ[name] for name in servers if os.environ.get(name)}
     paths = [recipe.env.get("PYTHONPATH"), str(megatron_home()), str(slime_home()), os.environ.get("PYTHONPATH")]
     return env | _proxy_exemptions(recipe) | recipe.env | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
-
-
-def variable_problems(recipe: Recipe) -> list[str]:
-    if recipe.reward == "coderm" and "@" in os.environ.get("CODERM_URL", ""):
-        return ["CODERM_URL holds a password, which would show in the plan. Export RL_TRAIN_TOKEN instead."]
-    return []
 
 
 def _proxy_exemptions(recipe: Recipe) -> dict[str, str]:

@@ -15,13 +15,16 @@ from rl_train_slime.engines.faults import FaultTally
 from rl_train_slime.engines.grading import grader_for
 from rl_train_slime.engines.slime import exclusion
 from rl_train_slime.engines.slime.samples import answer_of, grading_times, note, verdict_of
-from rl_train_slime.evaluation.statistics import evaluate, step_metrics
+from rl_train_slime.evaluation.gaming import describe_last
+from rl_train_slime.evaluation.statistics import evaluate, step_metrics, with_model_reward
 from rl_train_slime.files import write_json
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.rewards import Grader, GraderFault, Status, Verdict
+from rl_train_slime.rewards.mix import parts_of
 from rl_train_slime.runs import RUN_DIR_VARIABLE, RunDir
 from rl_train_slime.sandbox import Limits
 
+PASS_RATE_NAME = "held_out_pass_rate"
 TRAINER_METRICS = {
     "train/loss": "loss",
     "train/grad_norm": "grad_norm",
@@ -109,16 +112,21 @@ def record_rollout(rollout_id: int, args: Any, samples: list[Any], extra_metrics
 def record_evaluation(rollout_id: int, args: Any, data: dict[str, Any], extra_metrics: Any) -> bool:
     recipe = _recipe()
     samples = [sample for dataset in data.values() for sample in dataset["samples"]]
-    if recipe.eval_reward == recipe.reward:
-        verdicts = [verdict_of(sample) for sample in samples]
-    else:
+    verdicts = rewarded = [verdict_of(sample) for sample in samples]
+    if recipe.eval_reward != recipe.reward:
         verdicts = []
         for verdict in _grader(recipe.eval_reward).stream(map(answer_of, samples)):
             _count([verdict], args, trained_on=False)
             verdicts.append(verdict)
     result = evaluate(_steps_done, verdicts, [str(sample.metadata.get("family", sample.prompt)) for sample in samples])
+    if "coderm" in parts_of(recipe.reward):
+        result = with_model_reward(result, verdicts, rewarded)
     _run().add_evaluation(result)
-    logging.getLogger(__name__).info(result.describe())
+    logging.getLogger(__name__).info(describe_last(_run().evaluations()))
+    if result.pass_rate is not None:
+        # slime plots the mean reward of each entry, so this one puts the pass rate beside the training reward.
+        passes = [result.pass_rate if each.reward is None else float(each.status is Status.PASSED) for each in verdicts]
+        data[PASS_RATE_NAME] = {"rewards": passes}
     return exclusion.log_evaluation(rollout_id, args, data, extra_metrics)
 
 

@@ -4,7 +4,7 @@ from rl_train_slime.engines.plan import Cluster, Plan
 from rl_train_slime.engines.slime import layout
 from rl_train_slime.engines.slime.checkouts import slime_home
 from rl_train_slime.engines.slime.checkpoints import converted_checkpoint, latest_iteration, saved_step
-from rl_train_slime.engines.slime.environment import trainer_variables, variable_problems
+from rl_train_slime.engines.slime.environment import trainer_variables
 from rl_train_slime.engines.slime.flag_table import FlagTable, flag_problems, recorded_table, render
 from rl_train_slime.engines.slime.flags import recipe_flags
 from rl_train_slime.engines.slime.passthrough import merge
@@ -24,7 +24,7 @@ ANY_FREE_PORT = ("dashboard-agent-listen-port", "min-worker-port", "max-worker-p
 def problems(recipe: Recipe, model: ModelSource, table: FlagTable | None = None) -> list[str]:
     """All that is wrong with the launch, whatever the machine."""
     table = table or recorded_table()
-    found = layout.gpu_problems(recipe) + _converted_problems(recipe) + variable_problems(recipe)
+    found = layout.gpu_problems(recipe) + _converted_problems(recipe)
     try:
         found += layout.model_problems(recipe, read_architecture(model.config, model.name))
         flags, refused = _flags(recipe, model, table)

@@ -20,15 +20,15 @@ def answer_of(sample: Any) -> Answer:
 
 def note(sample: Any, verdict: Verdict, started: float, ended: float) -> None:
     cause = verdict.detail if verdict.status is Status.ERROR else ""
-    noted = [verdict.status.value, verdict.tests_passed, verdict.tests_total, cause]
+    noted = [verdict.status.value, verdict.tests_passed, verdict.tests_total, cause, dict(verdict.parts)]
     # A new dict, since a user's generate function may give several samples the same one.
     sample.metadata = {**_notes(sample), VERDICT_KEY: noted, SPAN_KEY: [started, ended]}
 
 
 def verdict_of(sample: Any) -> Verdict:
     # A user's own generate function may set the reward itself, and then no test is known to have passed.
-    status, passed, total, cause = _notes(sample).get(VERDICT_KEY, [Status.FAILED, 0, 0, ""])
-    return Verdict(None if status == Status.ERROR else sample.reward, Status(status), passed, total, cause)
+    status, passed, total, cause, parts = _notes(sample).get(VERDICT_KEY, [Status.FAILED, 0, 0, "", {}])
+    return Verdict(None if status == Status.ERROR else sample.reward, Status(status), passed, total, cause, parts)
 
 
 def grading_times(samples: Sequence[Any]) -> dict[str, float]:

@@ -4,6 +4,7 @@ import json
 import sys
 
 import pytest
+from killing import MIX, run_and_kill_the_server
 from support import RL_TRAIN, SMALL_LLAMA, read_jsonl, run, succeeded, write_model, write_rows
 
 from rl_train_slime.data.rows import read_rows
@@ -31,6 +32,14 @@ def test_a_slime_recipe_trains_on_real_kodcode_rows(tiny_model, kodcode_rows, tm
     before, after = weights(tiny_model), weights("r/model")
     assert any(not after[name].equal(before[name].float()) for name in before)
     assert json.loads((tmp_path / "r/summary.json").read_text())["eval_after"] == 0
+
+
+def test_a_killed_reward_server_loses_no_sample_and_invents_no_reward(tiny_model, tiny_reward_model):
+    settings = [f"model.path={tiny_model}", f"reward={MIX}", "run.dir=r", "train.steps=3", "eval.samples=1"]
+    output = run_and_kill_the_server([*RL_TRAIN, "run", "quickstart", *settings], tiny_reward_model)
+    assert "held-out pass rate at step 3: 0.0%; the model's reward: " in output
+    assert "At step 3, the model's reward: " in output
+    assert [(row["answers"], row["errors"]) for row in read_jsonl("r/evaluations.jsonl")] == [(76, 0)] * 2
 
 
 def test_a_resumed_run_ends_like_an_unbroken_one(tiny_model, tmp_path):

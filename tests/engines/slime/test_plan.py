@@ -62,7 +62,7 @@ def test_a_proxy_never_comes_between_slimes_processes(monkeypatch):
 
 def test_a_password_in_the_servers_url_is_refused_unseen(monkeypatch):
     monkeypatch.setenv("CODERM_URL", "http://me:hunter2@localhost:8100")
-    with pytest.raises(UserError, match="holds a password") as refusal:
+    with pytest.raises(UserError, match="holds a user name or a password") as refusal:
         plan("reward=coderm")
     assert "hunter2" not in str(refusal.value) + plan().model_dump_json()
 

@@ -1,0 +1,91 @@
+"""Whether a launch starts the reward model's server, where, and with what command."""
+
+import os
+from urllib.parse import urlsplit
+
+from rl_train_slime.engines.machine import gpu_count, is_free, visible_gpus
+from rl_train_slime.engines.plan import Plan, Service
+from rl_train_slime.errors import UserError, noted_in
+from rl_train_slime.models.reward_model import DEFAULT_PATH, PATH_VARIABLE, find_reward_model
+from rl_train_slime.models.source import ModelSource
+from rl_train_slime.recipes import Recipe
+from rl_train_slime.rewards.addresses import coderm_urls, exec_urls
+
+NAME = "coderm"
+
+
+def environment_of(recipe: Recipe) -> dict[str, str]:
+    return os.environ | recipe.env
+
+
+def local_port(recipe: Recipe) -> int | None:
+    """The port of the run's one server, if that is to be on this machine's loopback."""
+    if not recipe.uses_reward_model:
+        return None
+    first, *others = map(urlsplit, coderm_urls(environment_of(recipe)))
+    is_local = first.scheme == "http" and first.hostname in ("localhost", "127.0.0.1") and not first.path
+    return first.port if is_local and not others else None
+
+
+def is_ours_to_start(recipe: Recipe) -> bool:
+    port = local_port(recipe)
+    return port is not None and is_free(port)
+
+
+def model_of(recipe: Recipe) -> ModelSource:
+    return find_reward_model(recipe.model.reward or DEFAULT_PATH)
+
+
+def gpu_of(recipe: Recipe) -> int | None:
+    """Its number among the visible GPUs. None is the CPU."""
+    on_cpu = recipe.engine == "local" and (recipe.local.device == "cpu" or not gpu_count())
+    if on_cpu or recipe.gpus.reward == "cpu":
+        return None
+    if recipe.gpus.reward is None:
+        return max(gpu_count(), recipe.gpus.total if recipe.engine == "slime" else 1) - 1
+    return recipe.gpus.reward
+
+
+def problems(recipe: Recipe) -> list[str]:
+    """Those that need no hardware to find."""
+    found: list[str] = []
+    with noted_in(found):
+        exec_urls(environment_of(recipe))
+    with noted_in(found):
+        if is_ours_to_start(recipe):
+            if recipe.ray.address:
+                raise UserError(
+                    "With ray.address the rewards may be fetched from any node, so the launcher starts no reward "
+                    "server. Run `rl-train serve coderm --host 0.0.0.0`, and name it in CODERM_URL."
+                )
+            model_of(recipe)
+    return found
+
+
+def with_server(plan: Plan, recipe: Recipe) -> Plan:
+    if not recipe.uses_reward_model:
+        return plan
+    if not is_ours_to_start(recipe):
+        urls = ", ".join(coderm_urls(environment_of(recipe)))
+        note = f"Uses the reward server that is already running at {urls}, and neither restarts nor stops it."
+        return plan.model_copy(update={"notes": [*plan.notes, note]})
+    port, gpu, model = local_port(recipe), gpu_of(recipe), model_of(recipe)
+    service = Service(
+        name=NAME,
+        argv=[plan.argv[0], "-P", "-m", "rl_train_slime", "serve", "coderm", "--port", str(port)],
+        ready_url=f"http://127.0.0.1:{port}/health",
+        env={
+            PATH_VARIABLE: model.name if model.on_hub else model.location,
+            "REWARD_MODEL_DEVICE": "cpu" if gpu is None else "cuda",
+            "CUDA_VISIBLE_DEVICES": "" if gpu is None else cuda_name(recipe, gpu),
+        },
+        restart=True,
+    )
+    note = f"Starts the reward model {model.name} on {'the CPU' if gpu is None else f'GPU {gpu}'}."
+    return plan.model_copy(update={"services": [*plan.services, service], "notes": [*plan.notes, note]})
+
+
+def cuda_name(recipe: Recipe, gpu: int) -> str:
+    """A dry run may be on a machine without that GPU."""
+    visible = visible_gpus(environment_of(recipe))
+    return visible[gpu] if gpu < len(visible) else str(gpu)

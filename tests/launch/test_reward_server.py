@@ -1,0 +1,136 @@
+"""How a launch gets its reward server."""
+
+import os
+import shlex
+
+import pytest
+import reward_server_coderm
+from serving import in_a_thread
+from support import GLM4, write_model
+
+from rl_train_slime.errors import UserError
+from rl_train_slime.launch import reward_server, reward_server_checks
+from rl_train_slime.launch.planning import dry_run
+from rl_train_slime.launch.preflight import reward_problems
+from rl_train_slime.models.source import find_model
+from rl_train_slime.recipes import load_recipe
+
+
+def rm(*overrides, recipe="glm4-kodcode"):
+    return load_recipe(recipe, ["reward=coderm", *overrides])
+
+
+def problems(recipe):
+    return " ".join(reward_server_checks.problems(recipe, find_model(recipe.model.path)))
+
+
+@pytest.mark.parametrize("name", ["glm4-kodcode", "qwen3-oci"])
+def test_the_plan_starts_the_server_on_the_eighth_gpu(name):
+    plan = dry_run(rm(recipe=name))
+    [service] = plan.services
+    assert service.argv[-4:] == ["serve", "coderm", "--port", os.environ["CODERM_URL"].rpartition(":")[2]]
+    assert (service.restart, service.ready_url) == (True, f"{plan.env['CODERM_URL']}/health")
+    assert "REWARD_MODEL_PATH=Rishubi/CodeRM-NT REWARD_MODEL_DEVICE=cuda CUDA_VISIBLE_DEVICES=7 " in plan.describe()
+    assert reward_problems(rm(recipe=name)) == []
+
+
+def test_the_default_port(monkeypatch):
+    monkeypatch.delenv("CODERM_URL")
+    assert reward_server.local_port(rm()) == 8100
+    assert reward_server.local_port(rm("env.CODERM_URL=http://localhost:8111")) == 8111
+
+
+def test_test_runs_start_no_server_and_follow_exec_url(monkeypatch):
+    monkeypatch.setenv("EXEC_URL", url := os.environ["CODERM_URL"])
+    plan = dry_run(recipe := load_recipe("glm4-kodcode"))
+    assert (plan.services, plan.env["EXEC_URL"], "CODERM_URL" in plan.env) == ([], url, False)
+    assert url in reward_problems(recipe)[0]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "visible", "device"),
+    [
+        ([], "7,6,5,4,3,2,1,0", "0"),
+        (["gpus.reward="], "0,1,2,3,4,5,6", "6"),
+        (["gpus.reward=cpu"], "0", ""),
+        (["engine=local", "gpus.reward="], "3", "3"),
+        (["engine=local", "local.device=cpu"], "3", ""),
+        (["engine=local"], "", ""),
+    ],
+)
+def test_the_gpu_is_counted_among_the_visible_ones(overrides, visible, device, pretend_gpus, monkeypatch):
+    pretend_gpus(8)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    [service] = dry_run(rm(*overrides)).services
+    assert service.env["CUDA_VISIBLE_DEVICES"] == device
+    assert service.env["REWARD_MODEL_DEVICE"] == ("cuda" if device else "cpu")
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "gpus", "free_mib", "problem"),
+    [
+        ("glm4-kodcode", [], 8, 81000, ""),
+        ("qwen3-oci", [], 8, 81000, ""),
+        ("glm4-kodcode", ["gpus.reward=5", "gpus.memory_share=0.6"], 6, 81000, ""),
+        ("glm4-kodcode", [], 6, 81000, "gpus.reward is 7, and this machine's GPUs are 0 to 5"),
+        ("glm4-kodcode", [], 8, 16000, "takes about 21 GB, and GPU 7 has 17 GB free"),
+        ("glm4-kodcode", ["gpus.reward=5"], 6, 81000, "Set gpus.memory_share to at most 0.74"),
+        ("glm4-kodcode", ["gpus.reward=0"], 8, 70000, "beside at least 56 GB for the run"),
+        ("qwen3-oci", ["gpus.memory_share=0.85"], 8, 81000, "Set gpus.memory_share to at most 0.74"),
+        ("qwen3-oci", [], 8, 35000, "beside at least 18 GB for the run"),
+        ("glm4-kodcode", ["engine=local", "gpus.reward=0"], 1, 81000, "beside at least 150 GB"),
+    ],
+)
+def test_the_preflight_allows_for_its_memory(name, overrides, gpus, free_mib, problem, pretend_gpus):
+    pretend_gpus(gpus, free_mib=free_mib)
+    found = problems(rm(*overrides, recipe=name))
+    assert problem in found
+    assert bool(found) == bool(problem)
+
+
+def test_a_model_that_cannot_be_served_stops_the_launch(tmp_path):
+    classifier = GLM4 | {"architectures": ["Glm4ForSequenceClassification"], "num_hidden_layers": 40_000}
+    write_model(tmp_path / "huge", classifier)
+    assert "On the CPU the reward model takes" in problems(rm("model.reward=huge", "gpus.reward=cpu"))
+    (tmp_path / "huge/model.safetensors").unlink()
+    assert "missing or truncated files" in problems(rm("model.reward=huge"))
+    write_model(tmp_path / "chat", GLM4 | {"architectures": ["Glm4ForCausalLM"]})
+    with pytest.raises(UserError, match="no head to score with"):
+        dry_run(rm("model.reward=chat"))
+
+
+def test_a_running_server_is_used_unless_it_has_another_model(tiny_reward_model, monkeypatch):
+    with in_a_thread(reward_server_coderm.app, REWARD_MODEL_PATH=tiny_reward_model) as client:
+        monkeypatch.setenv("CODERM_URL", str(client.base_url))
+        plan = dry_run(rm())
+        assert (plan.services, "already running" in plan.notes[-1]) == ([], True)
+        assert (reward_problems(rm()), problems(rm())) == ([], "")
+        assert problems(rm(f"model.reward={os.path.relpath(tiny_reward_model)}")) == ""
+        assert f"has '{tiny_reward_model}', but" in problems(rm("model.reward=other/model"))
+
+
+def test_servers_elsewhere_are_never_started_here(monkeypatch):
+    for urls in ("http://judge.example:8100", "http://localhost:8101,http://localhost:8102"):
+        assert dry_run(rm(f"env.CODERM_URL={urls}")).services == []
+    with pytest.raises(UserError, match="name it in CODERM_URL"):
+        dry_run(rm("ray.address=http://head.example:8265"))
+
+
+def test_the_model_is_stored_with_the_run(tiny_reward_model, monkeypatch):
+    monkeypatch.setenv("REWARD_MODEL_PATH", str(tiny_reward_model))
+    assert (rm().model.reward, load_recipe("glm4-kodcode").model.reward) == (str(tiny_reward_model), None)
+    assert rm("model.reward=a/b").model.reward == "a/b"
+    assert f"REWARD_MODEL_PATH={shlex.quote(str(tiny_reward_model))}" in dry_run(rm()).describe()
+
+
+@pytest.mark.parametrize(
+    ("mix", "judge", "folder"),
+    [
+        ("oci + 0.5*coderm", "oci + 0.5*coderm", "-oci+0.5coderm-"),
+        ("coderm-0.1*my.own:length", "kodcode", "-coderm-0.1length-"),
+    ],
+)
+def test_a_mix_gets_a_server_and_tests_decide_what_passes(mix, judge, folder):
+    plan = dry_run(recipe := rm(f"reward={mix}"))
+    assert (len(plan.services), recipe.eval_reward, folder in plan.run_dir) == (1, judge, True)
+    assert "rl_train_slime.engines.slime.hooks.recipe_rm" in plan.argv
