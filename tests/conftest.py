@@ -1,5 +1,6 @@
 import json
 import os
+import socket
 import subprocess
 import sys
 
@@ -7,7 +8,6 @@ import pytest
 from support import CHECKOUT, write_rows
 
 from rl_train_slime.data.rows import read_rows
-from rl_train_slime.engines.machine import free_ports
 from rl_train_slime.engines.slime.checkouts import checkout_problems
 from rl_train_slime.rehearsal import stand_in
 
@@ -32,8 +32,12 @@ def own_surroundings(request, tmp_path, monkeypatch):
     for name in list(os.environ):
         if name.startswith(OWN_VARIABLES):
             monkeypatch.delenv(name)
-    # Not the default port, where the developer's own reward server may be running.
-    monkeypatch.setenv("CODERM_URL", f"http://127.0.0.1:{free_ports(1)[0]}")
+    # Not the default port, where the developer's own reward server may be running. A test's server can still bind it.
+    reserved = socket.socket()
+    request.addfinalizer(reserved.close)
+    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reserved.bind(("127.0.0.1", 0))
+    monkeypatch.setenv("CODERM_URL", f"http://127.0.0.1:{reserved.getsockname()[1]}")
     if not request.node.get_closest_marker("slime"):
         monkeypatch.setenv("SLIME_HOME", str(tmp_path / "slime"))
         monkeypatch.setenv("MEGATRON_HOME", str(tmp_path / "Megatron-LM"))
