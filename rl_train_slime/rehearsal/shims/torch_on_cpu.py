@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -41,6 +42,9 @@ def redirect_cuda(torch: Any) -> None:
     torch.Tensor.cuda = torch.nn.Module.cuda = lambda self, *_, **__: self
     torch.Tensor.type = _cuda_type_for_the_optimizer(torch.Tensor.type)
     torch.matmul, torch.Tensor.matmul = _in_fp32(torch.matmul), _in_fp32(torch.Tensor.matmul)
+    # `with torch.device(...)` knows the factories by identity, from a list that it makes on its first use. Made later,
+    # it would miss them all, and transformers would load models with their rotary buffers uninitialised.
+    importlib.import_module("torch.utils._device")._device_constructors()
     for name in FACTORIES:
         setattr(torch, name, _on_cpu(getattr(torch, name)))
 
