@@ -4,7 +4,7 @@ import re
 import textwrap
 
 END_OF_THINKING = "</think>"
-_START_OF_THINKING = "<think>"
+_START_OF_THINKING = re.compile(r"""<think>(?<![`'"]<think>)""")  # In quotes it is only mentioned.
 _LONGEST_STOP_TOKEN = 48
 _STOP_TOKEN = re.compile(r"(?:<[|\uff5c][^<>\s]+[|\uff5c]>|</s>|<eos>|<end_of_turn>)\Z")
 _OPENING_FENCE = re.compile(
@@ -17,12 +17,22 @@ _LONGEST_OPENING_LINE = 2000  # Matching is quadratic at worst, and holds the in
 
 def final_text(response: str) -> str:
     """What follows the last `</think>`, without stop tokens. Empty if the model was still thinking."""
-    text = response.rpartition(END_OF_THINKING)[2].rstrip()
-    if _START_OF_THINKING in text:
+    text = response.rpartition(END_OF_THINKING)[2]
+    if _is_thinking(text):
         return ""
-    while stop := _STOP_TOKEN.search(text[-_LONGEST_STOP_TOKEN:]):
-        text = text.removesuffix(stop[0]).rstrip()
-    return text
+    end = len(text)
+    while True:
+        while end and text[end - 1].isspace():
+            end -= 1
+        if not (stop := _STOP_TOKEN.search(text, max(0, end - _LONGEST_STOP_TOKEN), end)):
+            return text[:end]
+        end = stop.start()
+
+
+def _is_thinking(text: str) -> bool:
+    """A tag within a finished block of code belongs to that code."""
+    tags = len(_START_OF_THINKING.findall(text))
+    return tags > 0 and tags > sum(len(_START_OF_THINKING.findall(block)) for block in code_blocks(text))
 
 
 def code_blocks(text: str) -> list[str]:

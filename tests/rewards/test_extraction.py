@@ -88,3 +88,9 @@ def test_the_last_definition_is_chosen_with_its_helpers_wherever_the_demos_stand
         exec(part, space)
     assert space["f"](0) == versions[-1]
     assert not {"x", "g", "test_f"} & set(space)
+
+
+def test_a_mention_of_the_thinking_tag_is_not_thinking():
+    response = "```python\ntag = re.compile(r' *<think>')\n```\nIt finds `<think>`."
+    assert final_text(response + " </s>\n" * 1000) == response
+    assert final_text(f"Let me see.<think>\n{response}") == final_text(f"<think>So: {response}") == ""
