@@ -9,4 +9,5 @@ ruff format --check
 shellcheck --external-sources --source-path=scripts scripts/*.sh .ci/run
 mypy
 lint-imports
-exec pytest "$@"
+# One thread for torch, since its threads spin while they wait for a core that the other worker has.
+OMP_NUM_THREADS=1 exec pytest --numprocesses=2 --dist=loadfile "$@"
