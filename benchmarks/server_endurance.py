@@ -51,9 +51,10 @@ def flood(kind: str, route: str, bodies: Callable[[int], Sequence[object]], **va
         for number in range(FLOODS):
             total += asyncio.run(statuses(port, route, bodies(number)))
             sizes.append(psutil.Process(server.pid).memory_info().rss >> 20)
+        peak = int(Path(f"/proc/{server.pid}/status").read_text().partition("VmHWM:")[2].split()[0]) >> 10
     half = 1 + FLOODS // 2
     print(
-        f"{kind}: {FLOODS} floods of {FLOOD}: {dict(total)}. MiB before, and after each: {sizes}. "
+        f"{kind}: {FLOODS} floods of {FLOOD}: {dict(total)}. MiB before, and after each: {sizes}. At any time: {peak}. "
         f"The later half's most is {max(sizes[half:]) / max(sizes[1:half]):.2f} times the earlier half's.",
         flush=True,
     )
@@ -64,7 +65,7 @@ def kills(model: Any, tokenizer: Any, folder: str) -> None:
     os.environ["CODERM_URL"] = f"http://127.0.0.1:{port}"
     answers, verdicts, killed_at = made_up_answers(tokenizer, 3000, 8, seed=0), list[Verdict](), []
     with Grader("coderm", outage_seconds=600) as grader:
-        grading = threading.Thread(target=lambda: [verdicts.append(each) for each in grader.stream(answers)])  # type: ignore[func-returns-value]
+        grading = threading.Thread(target=verdicts.extend, args=[grader.stream(answers)])
         grading.start()
         for _ in range(KILLS):
             with serving("coderm", port, REWARD_MODEL_PATH=folder) as server:
@@ -76,6 +77,8 @@ def kills(model: Any, tokenizer: Any, folder: str) -> None:
     pairs = zip(verdicts, one_at_a_time(model, tokenizer, answers), strict=True)
     gaps = [abs(verdict.reward - score) for verdict, score in pairs if verdict.reward is not None]
     print(f"Killed after {killed_at} answers: {len(gaps)} of {len(answers)} scored, at most {max(gaps):.1e} off.")
+    if len(gaps) < len(answers) or max(gaps) > 1e-4 or killed_at[-1] == len(answers):
+        raise SystemExit("An answer was lost or wrong, or a kill came too late to show anything.")
 
 
 def main() -> None:

@@ -36,8 +36,11 @@ def _bytes(token: str) -> bytes:
 def _is_local(request: HTTPConnection) -> bool:
     if any(header in request.headers for header in _ON_BEHALF_OF_ANOTHER):
         return False
+    if request.client is None:
+        # A Unix socket has no port. A TCP peer that has already hung up has no address either, but its request is here.
+        return (request.scope.get("server") or ("", 0))[1] is None
     try:
-        peer = ipaddress.ip_address(request.client.host if request.client else "")
+        peer = ipaddress.ip_address(request.client.host)
     except ValueError:
-        return True  # A Unix socket, or a caller in this very process.
+        return True  # A test client in this very process.
     return (getattr(peer, "ipv4_mapped", None) or peer).is_loopback

@@ -5,13 +5,15 @@ import ipaddress
 import os
 import signal
 import socket
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import uvicorn
 
 from rl_train_slime.errors import UserError
 from rl_train_slime.rewards.addresses import TOKEN_VARIABLE
-from rl_train_slime.servers.gate import log
+from rl_train_slime.servers.gate import Refused, log
 from rl_train_slime.servers.server import Server
 
 # Longer than a client keeps an idle connection, so that none is closed just as it is used again.
@@ -29,17 +31,34 @@ def serve(server: Server[Any, Any], host: str, port: int) -> None:
         address, port = listener.getsockname()[:2]
         if not (ipaddress.ip_address(address).is_loopback or os.environ.get(TOKEN_VARIABLE, "").strip()):
             log.warning("Other machines will be refused, because %s is not set.", TOKEN_VARIABLE)
-        server.start()
+        with _saying_that_it_loads(listener):
+            service = server.service
         # uvicorn raises the signal again once it has drained, which would make a clean end look like a kill.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: None)
-        listener.listen(config.backlog)
         log.info("Serving on http://%s:%d", f"[{address}]" if ":" in address else address, port)
         uvicorn.Server(config).run([listener])
+    if service.is_broken:
+        raise UserError("The server stopped because it could no longer work. The cause is above.")
+
+
+@contextlib.contextmanager
+def _saying_that_it_loads(listener: socket.socket) -> Iterator[None]:
+    reply = Refused(503, "The server is still starting. Try again in a moment.").reply()
+    config = uvicorn.Config(reply, lifespan="off", log_config=None, access_log=False, timeout_graceful_shutdown=1)
+    stand_in = uvicorn.Server(config)
+    thread = threading.Thread(target=stand_in.run, args=[[listener.dup()]], daemon=True)
+    log.addFilter(lambda record: record.threadName != thread.name)  # Its start and end are not the server's.
+    thread.start()
+    try:
+        yield
+    finally:
+        stand_in.should_exit = True
+        thread.join()
 
 
 def _bound(host: str, port: int) -> socket.socket:
-    """Bound before a model is loaded, so that a port in use is found at once. Until `listen`, callers are refused."""
+    """Taken before a model is loaded, so that a port in use is found at once, and nobody takes ours meanwhile."""
     with contextlib.ExitStack() as undo:
         try:
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -47,6 +66,7 @@ def _bound(host: str, port: int) -> socket.socket:
             listener = undo.enter_context(socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP))
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             listener.bind((host, port))
+            listener.listen()
         except OSError as error:
             raise UserError(
                 f"Cannot serve on {host}:{port}: {error.strerror}. Choose another --host or --port."

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Collection, Iterator
 
@@ -17,6 +18,7 @@ from rl_train_slime.servers.settings import Settings
 MIB = 1 << 20
 QUEUED_BYTES = 256 * MIB
 SILENCE_SECONDS = 30
+SECONDS_BETWEEN_WARNINGS = 60
 RETRY_AFTER = {"Retry-After": "1"}
 CALLER_LEFT = 499
 _SECONDS_BUCKETS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
@@ -25,7 +27,7 @@ log = logging.getLogger("uvicorn.error")  # The one logger that uvicorn sets up,
 
 
 class Refused(Exception):
-    """A request gets no result. The message names the cause and the remedy, and quotes no text of the caller's."""
+    """A request gets no result. The message names the cause and the remedy."""
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
@@ -33,7 +35,8 @@ class Refused(Exception):
 
     def reply(self) -> JSONResponse:
         headers = {401: {"WWW-Authenticate": "Bearer"}, 429: RETRY_AFTER, 503: RETRY_AFTER}.get(self.status)
-        return JSONResponse({"detail": str(self)}, self.status, headers)
+        # CodeRM-NT's client ignores the status, and would train on its lowest score if `rewards` were missing.
+        return JSONResponse({"detail": str(self), "rewards": None}, self.status, headers)
 
 
 class Gate:
@@ -44,6 +47,7 @@ class Gate:
     ) -> None:
         self._settings, self._routes, self._body_limit = settings, routes, body_limit
         self._requests = self._bytes = 0
+        self._warned_at: dict[int, float] = {}
         self._replies = Counter("rl_train_requests", "Requests answered.", ["route", "status"], registry=registry)
         self._seconds = Histogram(
             "rl_train_request_seconds", "Time to a result.", ["route"], buckets=_SECONDS_BUCKETS, registry=registry
@@ -71,6 +75,7 @@ class Gate:
             else:
                 await app(scope, receive, send_and_note)
         except Refused as refused:
+            self._warn(refused)
             await refused.reply()(scope, receive, send_and_note)
         except ClientDisconnect:
             status = CALLER_LEFT
@@ -78,6 +83,12 @@ class Gate:
             self._replies.labels(route or "other", status).inc()
             if route and status == 200:
                 self._seconds.labels(route).observe(time.monotonic() - started)
+
+    def _warn(self, refused: Refused) -> None:
+        now = time.monotonic()
+        if now - self._warned_at.get(refused.status, -math.inf) >= SECONDS_BETWEEN_WARNINGS:
+            self._warned_at[refused.status] = now
+            log.warning("Replied %d, and /metrics counts any more such replies: %s", refused.status, refused)
 
     async def _queue(self, app: ASGIApp, request: Request, send: Send) -> None:
         # A body of unknown length takes the room of the largest one.

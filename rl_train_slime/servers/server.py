@@ -4,7 +4,7 @@ import contextlib
 import os
 import resource
 from collections.abc import Callable
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NoReturn, Protocol, TypeVar
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -24,6 +24,9 @@ _OPEN_FILES = 65536
 class Service(Protocol):
     """A server's work. It belongs to no event loop."""
 
+    @property
+    def is_broken(self) -> bool: ...
+
     def describe(self) -> dict[str, Any]: ...
 
     def close(self) -> None: ...
@@ -31,6 +34,7 @@ class Service(Protocol):
 
 class Error(BaseModel):
     detail: str
+    rewards: None = None
 
 
 SettingsType = TypeVar("SettingsType", bound=Settings)
@@ -54,8 +58,7 @@ class Server(Generic[SettingsType, ServiceType]):
         # FastAPI's pages of documentation would load scripts from another host.
         self.app = FastAPI(title=f"rl-train {name}", version="1", docs_url=None, redoc_url=None)
         self.app.add_middleware(self._in_front_of)
-        self.app.exception_handler(RequestValidationError)(_describe_mistakes)
-        self.app.exception_handler(Refused)(_describe_refusal)
+        self.app.exception_handler(RequestValidationError)(_refuse_mistakes)
         self.app.get("/health")(self.health)
         self.app.get("/metrics", response_class=PlainTextResponse)(self.metrics)
 
@@ -137,19 +140,16 @@ def _allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
 
 
-async def _describe_refusal(request: Request, refused: Refused) -> Response:
-    return refused.reply()
-
-
-async def _describe_mistakes(request: Request, error: RequestValidationError) -> Response:
+async def _refuse_mistakes(request: Request, error: RequestValidationError) -> NoReturn:
     """FastAPI's own reply quotes the input, and fails on one that holds NaN or half of a surrogate pair."""
     mistakes = [_describe_mistake(each) for each in error.errors()[:_MISTAKES_SHOWN]]
-    return Refused(422, " ".join(mistakes).encode(errors="replace").decode()).reply()
+    raise Refused(422, " ".join(mistakes))
 
 
 def _describe_mistake(mistake: dict[str, Any]) -> str:
     if mistake["type"] == "json_invalid":
         return f"The body is not valid JSON, at character {mistake['loc'][-1]}."
-    if field := ".".join(map(str, mistake["loc"][1:])):
-        return f"{field[:100]}: {mistake['msg']}."
+    field = ".".join(map(str, mistake["loc"][1:]))
+    if field or mistake["type"] == "value_error":
+        return f"{field or 'The body'}: {mistake['msg']}."
     return "The body must be a JSON object, sent with 'Content-Type: application/json'."

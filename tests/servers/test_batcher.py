@@ -67,7 +67,7 @@ def test_out_of_memory_splits_the_batch():
 
     with gathering(model := Summing(fault)) as submit:
         futures = [submit(value) for value in range(8)]
-    assert outcomes(futures) == [0, 1, 2, 3, 4, 5, 6, "HTTP 503"]
+    assert outcomes(futures) == [0, 1, 2, 3, 4, 5, 6, "HTTP 500"]
     assert not model.broken.is_set()
 
 

@@ -14,6 +14,17 @@ from rl_train_slime.engines.machine import free_ports
 from rl_train_slime.rewards import Answer, Grader
 
 UVICORN = [sys.executable, "-m", "uvicorn"]
+BREAKS_AT_THE_FIRST_REQUEST = """
+from rl_train_slime import cli
+from rl_train_slime.servers.coderm import model
+load = model.load
+def load_and_break(*arguments):
+    loaded = load(*arguments)
+    loaded.scores = lambda batch: 1 / 0
+    return loaded
+model.load = load_and_break
+cli.main()
+"""
 
 
 @pytest.mark.parametrize(
@@ -60,6 +71,15 @@ def test_a_mistake_gets_one_message(command, name, value, monkeypatch):
     monkeypatch.setenv(name, value)
     result = run(*command, "--port", 0, timeout=60)
     assert (result.returncode != 0, name in result.stderr, "Traceback" in result.stderr) == (True, True, False)
+
+
+def test_a_server_whose_model_breaks_exits_with_an_error(tiny_reward_model, tmp_path):
+    [port], log = free_ports(1), tmp_path / "log"
+    command = [sys.executable, "-c", BREAKS_AT_THE_FIRST_REQUEST, "serve", "coderm"]
+    with in_a_process(command, port, log, REWARD_MODEL_PATH=tiny_reward_model) as server, client_for(port) as client:
+        assert client.post("/predict", json={"question": "Add.", "response": ""}).status_code == 503
+        assert server.wait(60) == 1
+    assert "could no longer work" in log.read_text()
 
 
 def test_a_port_in_use_is_found_before_the_model_is_loaded():

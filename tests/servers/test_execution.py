@@ -23,6 +23,10 @@ FINISHING = [
     "open('notes', 'w').write('x')\nassert open('notes').read() == 'x'",
     "import sys\ndef main(): return 0\nif __name__ == '__main__':\n    sys.exit(main())",
     "exit()",
+    "def quit(game): pass\nquit('now')",
+    "import sys\nif 1 + 1 == 2:\n    sys.exit(0)\nelse:\n    sys.exit(1)",
+    "raise SystemExit(0)",
+    CASE.format(True) + "from unittest import main\nmain(exit=True)",
     CASE.format(True) + "unittest.main()",
 ]
 NOT_FINISHING = [
@@ -36,6 +40,11 @@ NOT_FINISHING = [
     "import sys\ndef add(a, b): sys.exit(0)\nassert add(1, 2) == 3",
     "import sys\ndef main(): sys.exit(0)\nsys.exit(main())",
     "import sys\nsys.exit(1)",
+    "def exit(): assert False\nexit()",
+    "import sys\ndef main():\n    sys.exit(0)\n    assert False\nmain()",
+    "sys.exit(0)",
+    "exit(code=1)",
+    "raise ValueError",
     "import atexit, os\natexit.register(os._exit, 0)\nassert False",
     "import os, sys\nsys.excepthook = lambda *_: os._exit(0)\nassert False",
     "import os\nos.write(4, b'0' * 32)\nos._exit(0)",
@@ -104,7 +113,8 @@ def test_the_answer_is_kept_apart_from_its_tests(client):
     [
         ({"limits": {"cpu_seconds": 2}}, "EXEC_CPU_SECONDS"),
         ({"limits": {"cpu_seconds": 1, "memory_mb": 2000}}, "EXEC_MEMORY_MB"),
-        ({"limits": {"cpu": 1}}, "limits.cpu: Extra"),
+        ({"limits": {"cpu": 1}}, "limits: Value error, there is no field 'cpu'"),
+        ({"\u202e" * 99: 1}, "no field '\\u202e"),
         ({"reward": "os:system"}, "reward: Input should be 'kodcode'"),
         ({"label": None}, "label: Input should be a valid string"),
     ],

@@ -10,9 +10,10 @@ import httpx
 import pytest
 from pydantic import BaseModel
 from serving import in_a_thread, metric, post_together
+from starlette.requests import HTTPConnection
 from support import wait_for
 
-from rl_train_slime.servers import gate
+from rl_train_slime.servers import access, gate
 from rl_train_slime.servers.server import Server
 from rl_train_slime.servers.settings import Settings
 
@@ -78,6 +79,20 @@ def test_only_this_machine_needs_no_token(app, token, monkeypatch):
             assert "RL_TRAIN_TOKEN" in reply.text
             assert TOKEN not in reply.text
         assert call_from(app, peer, headers | {"Authorization": f"Bearer {TOKEN}"}).is_success == bool(token)
+
+
+@pytest.mark.parametrize(
+    ("server", "is_local"), [(("192.0.2.1", 8200), False), (None, False), (("/a/socket", None), True)]
+)
+def test_a_caller_with_no_address_is_local_only_on_a_unix_socket(server, is_local):
+    request = HTTPConnection({"type": "http", "headers": [], "client": None, "server": server})
+    assert (access.refusal(request, TOKEN) is None) == is_local
+
+
+def test_a_refusal_is_no_score_to_a_client_that_ignores_the_status_and_is_logged_once(app, caplog):
+    with caplog.at_level("WARNING", "uvicorn.error"):
+        assert call_from(app, "192.0.2.7").json().get("rewards", -4.0) is None
+    assert caplog.text.count("Replied 401") == 1
 
 
 def test_ten_times_the_queue_gets_429_and_the_rest_is_served(app, released):

@@ -12,7 +12,7 @@ from rl_train_slime.rewards.extraction import END_OF_THINKING, final_text
 from rl_train_slime.rewards.unit_tests import KodCode, Stdio
 from rl_train_slime.sandbox import Limits
 
-_BOUND = 4.0
+BOUND = 4.0
 _TRIVIAL = Answer("Write a function that returns 1.", f"{END_OF_THINKING}```python\ndef one():\n    return 1\n```", "")
 
 
@@ -58,13 +58,13 @@ class Predict:
     def verdict(self, reply: Any) -> Verdict | None:
         if not isinstance(reply, dict) or not _is_finite(reply.get("rewards")):
             return None
-        verdict = Verdict.of_score(float(max(-_BOUND, min(_BOUND, reply["rewards"]))))
+        verdict = Verdict.of_score(float(max(-BOUND, min(BOUND, reply["rewards"]))))
         if type(cut := reply.get("truncated_tokens")) is int and cut > 0:
             return replace(verdict, detail=f"the input was too long for the reward model, so {cut} tokens were cut")
         return verdict
 
     def lowest(self, answer: Answer) -> float:
-        return -_BOUND
+        return -BOUND
 
 
 class Grade:

@@ -43,7 +43,7 @@ class Batcher:
         self._unanswered: dict[bytes, _Input] = {}
         self._waiting: dict[bytes, _Input] = {}
         self._scores: dict[bytes, float] = {}
-        self._is_closed = self._is_broken = False
+        self._is_closed = self.is_broken = False
         counter = partial(Counter, namespace="rl_train_coderm", registry=registry)
         self._batches = counter("batches", "Forward passes that succeeded.")
         self._scored = counter("scored", "Inputs in those passes.")
@@ -115,14 +115,14 @@ class Batcher:
 
     def _attempt(self, batch: list[_Input]) -> list[float] | Refused:
         """It returns its failure, since an exception's frames would hold the failed pass's memory during the next."""
-        if self._is_broken:
+        if self.is_broken:
             return Refused(503, "The reward model has stopped working, so this server is ending. Start it again.")
         try:
             scores = self._model.scores([each.tokens for each in batch])
         except MemoryError:
             self._out_of_memory.inc()
             log.warning("Out of memory for %d input(s) of %d tokens.", len(batch), sum(len(x.tokens) for x in batch))
-            return Refused(503, "The server has no memory for this input. Free some, or lower REWARD_MODEL_MAX_TOKENS.")
+            return Refused(500, "The server has no memory for this input. Free some, or lower REWARD_MODEL_MAX_TOKENS.")
         except Exception as error:
             log.exception("The reward model failed.")
             failure = Refused(500, f"The reward model raised {type(error).__name__}. The server's log has more.")
@@ -141,9 +141,9 @@ class Batcher:
                 self._model.scores(self._model.examples)
         except Exception:
             log.error("The reward model fails on every input now, so the server stops.")
-            self._is_broken = True
+            self.is_broken = True
             self._on_broken()
-        return not self._is_broken
+        return not self.is_broken
 
     def _answer(self, answered: _Input, outcome: float | Refused) -> None:
         with self._change:

@@ -9,14 +9,13 @@ import torch
 import transformers
 
 from rl_train_slime.errors import UserError
-from rl_train_slime.models.reward_model import PATH_VARIABLE, longest_input
+from rl_train_slime.models.reward_model import BATCH_TOKENS, PATH_VARIABLE, longest_input
 from rl_train_slime.models.source import ModelSource
 from rl_train_slime.servers.coderm import packing
 from rl_train_slime.servers.coderm.encoding import Encoder, Tokens
 from rl_train_slime.servers.gate import log
 from rl_train_slime.servers.settings import ModelSettings
 
-BATCH_TOKENS = {"cuda": 16384, "cpu": 4096}
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 _EXAMPLES = [("Write one().", "def one():\n    return 1"), ("Write one().", "No."), ("Add a and b.", "a + b")]
 
@@ -68,12 +67,13 @@ class RewardModel:
 
     def _reserve_memory(self) -> None:
         """torch keeps what it has once used, so a trainer that starts later on this GPU sees what is really left."""
+        tokens = max(self.max_tokens, self.batch_tokens)
         try:
-            self.scores([np.resize(self.examples[0], self.max_tokens)])
+            self.scores([np.resize(self.examples[0], tokens)])
         except MemoryError:
             raise UserError(
-                f"The GPU has no room for an input of {self.max_tokens} tokens. "
-                "Free some of its memory, or lower REWARD_MODEL_MAX_TOKENS."
+                f"The GPU has no room for a pass of {tokens} tokens. "
+                "Free some of its memory, or lower REWARD_MODEL_MAX_TOKENS and REWARD_MODEL_BATCH_TOKENS."
             ) from None
 
 

@@ -1,7 +1,7 @@
 """Runs a batch as one row of tokens, with no padding, in which what sequences begin with in common stands once.
 
 A step's answers share their questions. Every layer but attention treats tokens singly, so it runs on that row as it is.
-Attention alone sees whole sequences again, laid out by index, and runs the model's usual causal kernel on them.
+Attention alone sees whole sequences again, laid out by index, and runs the usual causal kernel on them.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 from transformers import AttentionInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from rl_train_slime.servers.coderm.encoding import Tokens
 
@@ -106,12 +105,14 @@ def _attend(
     module: Any, query: Any, key: Any, value: Any, mask: None, *, rectangles: list[_Rectangle], scaling: float, **_: Any
 ) -> tuple[Any, None]:
     """States come as (1, heads, tokens, size), and the result goes as (1, tokens, heads, size)."""
+    # Of the kernels that need no square matrix, only some can share key heads: none in fp32, nor on an older GPU.
+    key, value = (states.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for states in (key, value))
     by_token = [states[0].transpose(0, 1) for states in (query, key, value)]
     result = query.new_empty(by_token[0].shape)
     for rectangle in rectangles:
         laid_out = (states[rectangle.slots].transpose(1, 2) for states in by_token)
-        attended = sdpa_attention_forward(module, *laid_out, None, scaling=scaling, is_causal=True)[0]
-        result[rectangle.own_slots] = attended.flatten(0, 1)[rectangle.own_cells]
+        attended = torch.nn.functional.scaled_dot_product_attention(*laid_out, is_causal=True, scale=scaling)
+        result[rectangle.own_slots] = attended.transpose(1, 2).flatten(0, 1)[rectangle.own_cells]
     return result[None], None
 
 

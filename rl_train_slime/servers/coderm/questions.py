@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 PLAIN = "plain"
 _SYSTEM_OF_LLAMA_2 = re.compile(r"\A\s*<<SYS>>.*?<</SYS>>", re.DOTALL)
+_SEPARATOR_OF_PHI_4 = "<|im_sep|>"
 _THINKING_TAGS = re.compile(r"</?think>")
 
 
@@ -30,18 +31,21 @@ class Template:
 
     def last_user_turn(self, text: str) -> str:
         """A marker within a line of text is only mentioned, as in a question about chat templates."""
-        text = f"{text.rstrip()}\n"
-        replies = [reply.start() for reply in re.finditer(re.escape(self.assistant) + self.after_assistant, text)]
+        text = f"{text.rstrip()}\n"  # So that a last marker ends a line, and a position of -1 is the end.
+        marker = re.escape(self.assistant)
+        begins_a_turn = [marker + self.after_assistant, *(f"(?<={re.escape(end)}){marker}" for end in self.ends)]
+        replies = [reply.start() for reply in re.finditer("|".join(begins_a_turn), text)]
         last_user = text.rfind(self.user)
         earlier_reply = max((position for position in replies if position < last_user), default=0)
         start = text.find(self.user, earlier_reply)
         if start < 0:
             return ""
-        end = max((position for position in replies if position > start), default=len(text))
-        turn = text[start + len(self.user) : end].strip()
-        for marker in self.ends:
+        # Where no reply begins in the usual way, it has been begun for the model.
+        end = max((position for position in replies if position > start), default=text.rfind(self.assistant, start))
+        turn = text[start + len(self.user) : end].removeprefix(_SEPARATOR_OF_PHI_4).strip()
+        for closing in self.ends:
             next_turn = "|".join(map(re.escape, self.openings))
-            turn = re.split(rf"{re.escape(marker)}\s*(?:{next_turn}|\Z)", turn, maxsplit=1)[0]
+            turn = re.split(rf"{re.escape(closing)}\s*(?:{next_turn}|\Z)", turn, maxsplit=1)[0]
         return _SYSTEM_OF_LLAMA_2.sub("", turn).strip()
 
 
@@ -75,7 +79,7 @@ def user_turn(question: str) -> tuple[str, str]:
 
 def _user_messages(text: str) -> list[str] | None:
     """slime leaves a list of messages as it is unless it is told to apply a template, and then it arrives as JSON."""
-    if not text.startswith("[{"):
+    if not re.match(r"\[\s*{", text):
         return None
     try:
         messages = [(message["role"], message["content"]) for message in json.loads(text)]

@@ -2,12 +2,12 @@
 
 from pydantic import BaseModel, Field
 
+from rl_train_slime.rewards.remote.routes import Predict
 from rl_train_slime.servers.coderm.service import start
-from rl_train_slime.servers.gate import MIB
 from rl_train_slime.servers.server import Server
 from rl_train_slime.servers.settings import ModelSettings
 
-server = Server("coderm", ModelSettings, start, body_limit=MIB)
+server = Server("coderm", ModelSettings, start, body_limit=Predict.most_bytes)
 
 
 class Pair(BaseModel):

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from rl_train_slime.errors import UserError
-from rl_train_slime.models.reward_model import find_reward_model
+from rl_train_slime.models.reward_model import canonical_name, find_reward_model
 from rl_train_slime.models.source import fetch_model
 from rl_train_slime.rewards.extraction import final_text
+from rl_train_slime.rewards.remote.routes import BOUND
 from rl_train_slime.servers.coderm.batcher import Batcher
 from rl_train_slime.servers.coderm.encoding import Encoded
 from rl_train_slime.servers.coderm.questions import user_turn
@@ -23,7 +24,6 @@ from rl_train_slime.servers.settings import ModelSettings
 if TYPE_CHECKING:
     from rl_train_slime.servers.coderm.model import RewardModel
 
-BOUND = 4.0
 _TOKEN_BUCKETS = [2**power for power in range(7, 16)]
 
 
@@ -34,9 +34,14 @@ class Scoring:
         self._batcher = Batcher(model, registry, on_broken=partial(os.kill, os.getpid(), signal.SIGTERM))
         common: dict[str, Any] = {"namespace": "rl_train_coderm", "registry": registry}
         self._forms = Counter("questions", "Questions, by the template that they came in.", ["form"], **common)
+        self._empty = Counter("empty_answers", "Responses with nothing after their thinking.", **common)
         self._truncated = Counter("truncated", "Inputs that were cut to fit.", **common)
         self._lengths = Histogram("input_tokens", "Lengths before any cut.", buckets=_TOKEN_BUCKETS, **common)
         self._has_cut = False
+
+    @property
+    def is_broken(self) -> bool:
+        return self._batcher.is_broken
 
     async def score(self, question: str, response: str) -> tuple[float, int]:
         """The score, and the number of tokens that were cut."""
@@ -49,7 +54,9 @@ class Scoring:
         form, asked = user_turn(question)
         if not asked:
             raise Refused(422, f"question: It has no text from the user, read as {form}. Send the problem in it.")
-        encoded = self._model.encoder.encode(asked, final_text(response).strip())
+        answer = final_text(response).strip()
+        encoded = self._model.encoder.encode(asked, answer)
+        self._empty.inc(not answer)
         self._forms.labels(form).inc()
         self._lengths.observe(len(encoded.tokens) + encoded.cut)
         if encoded.cut:
@@ -75,6 +82,6 @@ def start(settings: ModelSettings, registry: CollectorRegistry) -> Scoring:
     log.info("Loading the reward model %s", source.name)
     from rl_train_slime.servers.coderm.model import load
 
-    scoring = Scoring(source.name if source.on_hub else source.location, load(source, settings), registry)
+    scoring = Scoring(canonical_name(source.name), load(source, settings), registry)
     log.info("Ready: %s", ", ".join(f"{name} {value}" for name, value in scoring.describe().items()))
     return scoring

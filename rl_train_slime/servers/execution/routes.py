@@ -1,18 +1,18 @@
 """CodeRM-NT's route for a whole program, and ours for an answer and its tests."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from rl_train_slime import sandbox
 from rl_train_slime.rewards import Answer, Status
 from rl_train_slime.rewards.catalogue import TEST_REWARDS
+from rl_train_slime.rewards.remote.routes import Grade
 from rl_train_slime.servers.execution.service import Execution
-from rl_train_slime.servers.gate import MIB
 from rl_train_slime.servers.server import Server
 from rl_train_slime.servers.settings import ExecSettings
 
-server = Server("exec", ExecSettings, Execution, body_limit=64 * MIB)
+server = Server("exec", ExecSettings, Execution, body_limit=Grade.most_bytes)
 
 
 class Program(BaseModel):
@@ -28,6 +28,15 @@ class Finished(BaseModel):
 class Strict(BaseModel):
     # A misspelt limit must not be graded under the default one.
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def stop_at_the_first_unknown_field(cls, given: Any) -> Any:
+        """pydantic would describe each one, which for a million takes a gigabyte."""
+        for name in given if isinstance(given, dict) else ():
+            if name not in cls.model_fields:
+                raise ValueError(f"there is no field {name[:40]!a}, only {', '.join(cls.model_fields)}")
+        return given
 
 
 class Limits(Strict):

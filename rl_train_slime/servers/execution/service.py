@@ -15,11 +15,11 @@ from rl_train_slime.rewards import Answer, GraderFault, Status, Verdict
 from rl_train_slime.rewards.catalogue import TEST_REWARDS
 from rl_train_slime.rewards.contract import Reward
 from rl_train_slime.rewards.cores import available_cores
-from rl_train_slime.rewards.extraction import END_OF_THINKING
+from rl_train_slime.rewards.thinking import verdict_if_unfinished
 from rl_train_slime.rewards.workers import Workers
 from rl_train_slime.sandbox import BACKENDS, Ending, Limits, Sandbox, SandboxFault
 from rl_train_slime.servers.execution.whole_program import ENTRY
-from rl_train_slime.servers.gate import Refused, log
+from rl_train_slime.servers.gate import Refused
 from rl_train_slime.servers.settings import ExecSettings
 
 IDLE_REWARDS = 3  # Each keeps a warm fork server for every worker that has used it.
@@ -34,6 +34,8 @@ class _Shared:
 
 
 class Execution:
+    is_broken = False  # A sandbox that fails is replaced.
+
     def __init__(self, settings: ExecSettings, registry: CollectorRegistry) -> None:
         self._most = settings.limits
         self._programs = Sandbox(ENTRY, self._most)
@@ -97,7 +99,6 @@ class Execution:
         try:
             return await asyncio.wrap_future(future)
         except (GraderFault, SandboxFault) as fault:
-            log.error("The sandbox failed: %s", fault)
             raise Refused(500, f"There is no verdict, because {fault}") from None
 
     def _execute(self, code: str) -> bool:
@@ -109,9 +110,8 @@ class Execution:
 
     def _grade(self, name: str, answer: Answer, limits: Limits) -> Verdict:
         with self._borrowed(name, limits) as reward:
-            if name == "oci" and END_OF_THINKING not in answer.response:
-                return Verdict(reward.lowest(answer), Status.NO_ANSWER, detail=f"no {END_OF_THINKING}")
-            return reward.score(answer)
+            unfinished = verdict_if_unfinished(answer, reward.lowest) if name == "oci" else None
+            return unfinished or reward.score(answer)
 
     @contextlib.contextmanager
     def _borrowed(self, name: str, limits: Limits) -> Iterator[Reward]:

@@ -3,6 +3,9 @@
 import ast
 import contextlib
 import os
+import sys
+import unittest
+from collections.abc import Callable
 from types import CodeType
 
 from rl_train_slime.rewards.crossing.frames import HungUp, Pipes
@@ -13,8 +16,6 @@ from rl_train_slime.rewards.harness.python_tests import PythonTests
 from rl_train_slime.sandbox import Host, Serve
 
 ENTRY = f"{__name__}:entry"
-_EXITS = ("sys.exit", "exit", "quit", "SystemExit")
-_MAIN_GUARD = "__name__ == '__main__'"
 
 
 def entry(serve: Serve) -> None:
@@ -44,24 +45,40 @@ def _judge(job: None, host: Host) -> None:
 
 def _compile(source: str) -> CodeType:
     tree = ast.parse(source)
-    ending = tree.body
-    while ending and isinstance(last := ending[-1], ast.If) and ast.unparse(last.test) == _MAIN_GUARD:
-        ending = last.body
-    if ending:
-        ending[-1] = ast.copy_location(_without_exit(ending[-1]), ending[-1])
+    _allow_a_closing_exit(tree.body)
     return compile(ast.fix_missing_locations(tree), "<string>", "exec", dont_inherit=True)
 
 
-def _without_exit(last: ast.stmt) -> ast.stmt:
-    """An exit as the last statement is not early. It becomes a check of the status that it would give."""
-    match last:
-        case ast.Expr(ast.Call() as call) | ast.Raise(ast.Call() as call):
-            called = ast.unparse(call.func)
-        case _:
-            return last
-    if called in _EXITS and len(call.args) < 2:
-        return ast.parse(f"assert ({ast.unparse(call.args[0]) if call.args else None}) in (None, 0)").body[0]
-    if called == "unittest.main" and all(keyword.arg != "exit" for keyword in call.keywords):
-        call.keywords.append(ast.keyword("exit", ast.Constant(False)))
-        return ast.parse(f"assert {ast.unparse(call)}.result.wasSuccessful()").body[0]
-    return last
+def _allow_a_closing_exit(statements: list[ast.stmt]) -> None:
+    """An exit by the last statement itself is not early. One from within a function that it calls is."""
+    match statements[-1:]:
+        case [ast.If(_, body, otherwise)]:
+            _allow_a_closing_exit(body)
+            _allow_a_closing_exit(otherwise)
+        case [ast.Expr(ast.Call() as call)]:
+            call.func = ast.Call(_ours(last_call), [call.func], [])
+        case [ast.Raise(ast.expr() as error, None) as last]:
+            statements[-1] = ast.copy_location(ast.Expr(ast.Call(_ours(last_raise), [error], [])), last)
+
+
+def _ours(function: Callable[..., object]) -> ast.expr:
+    return ast.parse(f"__import__('sys').modules[{__name__!r}].{function.__name__}", mode="eval").body
+
+
+def last_call(function: Callable[..., object]) -> Callable[..., object]:
+    """Runs in the program, where what a name means is known."""
+    if not (function is sys.exit or function is unittest.main or type(function).__name__ == "Quitter"):
+        return function
+
+    def call(*arguments: object, **keywords: object) -> None:
+        try:
+            function(*arguments, **keywords)
+        except SystemExit as ending:
+            last_raise(ending)
+
+    return call
+
+
+def last_raise(error: BaseException | type[BaseException]) -> None:
+    if not (error is SystemExit or (isinstance(error, SystemExit) and error.code in (None, 0))):
+        raise error
