@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 from rl_train_slime.rewards import Status, Verdict
+from rl_train_slime.rewards.catalogue import MODEL_REWARD
+from rl_train_slime.rewards.thinking import UNFINISHED
 
 Z_95 = 1.959964
 
@@ -24,8 +26,9 @@ class Evaluation:
     """The share of responses that held a finished code block."""
     pass_rate_when_answered: float | None
     errors: int = 0
+    model_scored: int = 0
+    """How many of the same answers a reward model scored. The rest are its means."""
     model_reward: float | None = None
-    """The reward model's mean score for the same answers, in a run that has one."""
     model_reward_passed: float | None = None
     model_reward_failed: float | None = None
 
@@ -38,7 +41,8 @@ class Evaluation:
     def describe_model_reward(self) -> str:
         means = (self.model_reward, self.model_reward_passed, self.model_reward_failed)
         overall, passed, failed = ("none" if mean is None else f"{mean:.3f}" for mean in means)
-        return f"the model's reward: {overall} (passing answers {passed}, the others {failed})"
+        split = f"passing answers {passed}, the others {failed}"
+        return f"the model's reward: {overall} over {self.model_scored} answers ({split})"
 
 
 def evaluate(step: int, verdicts: Sequence[Verdict], clusters: Sequence[Hashable]) -> Evaluation:
@@ -59,11 +63,15 @@ def with_model_reward(result: Evaluation, tested: Sequence[Verdict], rewarded: S
     """`rewarded` are the same answers' verdicts from `coderm`, or from a mix that has it."""
     scores: dict[bool, list[float]] = {True: [], False: []}
     for test, reward in zip(tested, rewarded, strict=True):
-        score = reward.parts.get("coderm") if reward.parts else reward.reward
-        if score is not None and test.status is not Status.ERROR:
+        score = reward.parts.get(MODEL_REWARD) if reward.parts else reward.reward
+        # The -4 for unfinished thinking is not the model's, and would make any model seem to tell right from wrong.
+        if score is not None and test.status is not Status.ERROR and reward.detail != UNFINISHED:
             scores[test.status is Status.PASSED].append(score)
-    overall, passed, failed = map(_mean, (scores[True] + scores[False], scores[True], scores[False]))
-    return replace(result, model_reward=overall, model_reward_passed=passed, model_reward_failed=failed)
+    both = scores[True] + scores[False]
+    overall, passed, failed = map(_mean, (both, scores[True], scores[False]))
+    return replace(
+        result, model_scored=len(both), model_reward=overall, model_reward_passed=passed, model_reward_failed=failed
+    )
 
 
 def _mean(values: Sequence[float]) -> float | None:

@@ -26,7 +26,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 def launch(recipe: Recipe) -> int:
     """Train, and return the trainer's exit status."""
     checked = preflight(recipe)
-    model = fetch_model(checked.model)
+    recipe, model = checked.recipe, fetch_model(checked.model)
     sources = [checked.model]
     if reward_server.is_ours_to_start(recipe):
         sources.append(reward_server.model_of(recipe))

@@ -11,9 +11,11 @@ from rl_train_slime.errors import UserError, noted_in, refuse_if_any
 from rl_train_slime.launch import machine_checks, reward_server, reward_server_checks
 from rl_train_slime.launch.planning import plan_problems
 from rl_train_slime.launch.resume import resume_step
+from rl_train_slime.launch.running_server import with_served_model
 from rl_train_slime.models.source import ModelSource, describe_missing, find_model
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.rewards import check_ready
+from rl_train_slime.rewards.catalogue import MODEL_REWARD
 from rl_train_slime.runs import Split
 
 HEADING = "This launch cannot start:"
@@ -21,12 +23,16 @@ HEADING = "This launch cannot start:"
 
 @dataclass(frozen=True)
 class Checked:
+    recipe: Recipe
+    """With the reward model that a running server has."""
     model: ModelSource
     data: dict[Split, list[Row]]
 
 
 def preflight(recipe: Recipe) -> Checked:
     problems: list[str] = []
+    with noted_in(problems):
+        recipe = with_served_model(recipe)
     with noted_in(problems):
         problems += machine_checks.gpu_problems(recipe)
     missing_checkouts = checkout_problems() if recipe.engine == "slime" else []
@@ -48,14 +54,14 @@ def preflight(recipe: Recipe) -> Checked:
     with noted_in(problems):
         problems += reward_server_checks.problems(recipe, model)
     refuse_if_any(HEADING, problems)
-    return Checked(model, data)
+    return Checked(recipe, model, data)
 
 
 def reward_problems(recipe: Recipe) -> list[str]:
     problems: list[str] = []
     for reward in recipe.reward_parts:
         with noted_in(problems):
-            if reward != "coderm" or not reward_server.is_ours_to_start(recipe):
+            if reward != MODEL_REWARD or not reward_server.is_ours_to_start(recipe):
                 check_ready(reward, recipe.sandbox.limits, reward_server.environment_of(recipe))
     return problems
 

@@ -4,12 +4,15 @@ import contextlib
 import fcntl
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
+from typing import Any
 
 from rl_train_slime.data.rows import Row
 from rl_train_slime.errors import UserError, refuse_if_any
 from rl_train_slime.launch.planning import saved_step
+from rl_train_slime.models.reward_model import DEFAULT_PATH
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.recipes.loader import differences
+from rl_train_slime.rewards.mix import parts_of
 from rl_train_slime.runs import RunDir, Split
 
 # These change how long or where a run goes on, not what it learns. The data is compared by content.
@@ -47,7 +50,7 @@ def resume_step(recipe: Recipe, data: Mapping[Split, list[Row]]) -> int:
     changes = [
         f"{key} was {old!r}, and is now {new!r}."
         for key, (old, new) in differences(stored, recipe).items()
-        if not any(fnmatchcase(key, pattern) for pattern in MAY_CHANGE)
+        if not any(fnmatchcase(key, pattern) for pattern in MAY_CHANGE) and _meaning(key, old) != _meaning(key, new)
     ]
     changes += [
         f"data.{split} has other rows than {run.data_file(split)}."
@@ -58,6 +61,12 @@ def resume_step(recipe: Recipe, data: Mapping[Split, list[Row]]) -> int:
         changes.append(f"It has already trained {step} steps, more than this recipe's {recipe.steps}.")
     refuse_if_any(f"{run.path} holds a different run. Choose another run.dir, or undo the changes:", changes)
     return step
+
+
+def _meaning(key: str, value: Any) -> Any:
+    if key == "model.reward":
+        return value or DEFAULT_PATH
+    return list(parts_of(value).items()) if key in ("reward", "eval.reward") and value else value
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 import os
 from urllib.parse import urlsplit
 
-from rl_train_slime.engines.machine import gpu_count, is_free, visible_gpus
+from rl_train_slime.engines.machine import is_free, visible_gpus
 from rl_train_slime.engines.plan import Plan, Service
 from rl_train_slime.errors import UserError, noted_in
 from rl_train_slime.models.reward_model import DEFAULT_PATH, PATH_VARIABLE, find_reward_model
@@ -33,16 +33,17 @@ def is_ours_to_start(recipe: Recipe) -> bool:
 
 
 def model_of(recipe: Recipe) -> ModelSource:
-    return find_reward_model(recipe.model.reward or DEFAULT_PATH)
+    return find_reward_model(recipe.model.reward or DEFAULT_PATH, f"model.reward (or {PATH_VARIABLE})")
 
 
 def gpu_of(recipe: Recipe) -> int | None:
     """Its number among the visible GPUs. None is the CPU."""
-    on_cpu = recipe.engine == "local" and (recipe.local.device == "cpu" or not gpu_count())
+    count = len(visible_gpus(environment_of(recipe)))
+    on_cpu = recipe.engine == "local" and (recipe.local.device == "cpu" or not count)
     if on_cpu or recipe.gpus.reward == "cpu":
         return None
     if recipe.gpus.reward is None:
-        return max(gpu_count(), recipe.gpus.total if recipe.engine == "slime" else 1) - 1
+        return max(count, recipe.gpus.total if recipe.engine == "slime" else 1) - 1
     return recipe.gpus.reward
 
 
@@ -67,7 +68,7 @@ def with_server(plan: Plan, recipe: Recipe) -> Plan:
         return plan
     if not is_ours_to_start(recipe):
         urls = ", ".join(coderm_urls(environment_of(recipe)))
-        note = f"Uses the reward server that is already running at {urls}, and neither restarts nor stops it."
+        note = f"Expects a running reward server at {urls}, and neither starts, restarts nor stops it."
         return plan.model_copy(update={"notes": [*plan.notes, note]})
     port, gpu, model = local_port(recipe), gpu_of(recipe), model_of(recipe)
     service = Service(
@@ -75,7 +76,7 @@ def with_server(plan: Plan, recipe: Recipe) -> Plan:
         argv=[plan.argv[0], "-P", "-m", "rl_train_slime", "serve", "coderm", "--port", str(port)],
         ready_url=f"http://127.0.0.1:{port}/health",
         env={
-            PATH_VARIABLE: model.name if model.on_hub else model.location,
+            PATH_VARIABLE: model.name,
             "REWARD_MODEL_DEVICE": "cpu" if gpu is None else "cuda",
             "CUDA_VISIBLE_DEVICES": "" if gpu is None else cuda_name(recipe, gpu),
         },

@@ -1,16 +1,12 @@
-"""Is there room for the reward model beside the run? Is a server that is already running the right one?"""
+"""Is there room for the reward model beside the run?"""
 
-import os
-from pathlib import Path
-
-import httpx
 import psutil
 
 from rl_train_slime.engines.local.plan import gpus_used
 from rl_train_slime.engines.machine import gpu_memory, visible_gpus
 from rl_train_slime.launch import reward_server
 from rl_train_slime.launch.machine_checks import GB, local_training_bytes, parameter_count
-from rl_train_slime.models.reward_model import PATH_VARIABLE, longest_input
+from rl_train_slime.models.reward_model import BATCH_TOKENS, longest_input
 from rl_train_slime.models.source import ModelSource, describe_missing
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.servers.settings import ModelSettings
@@ -18,46 +14,31 @@ from rl_train_slime.servers.settings import ModelSettings
 PROCESS_BYTES = GB  # The CUDA context, or Python with torch.
 # What Megatron keeps for a parameter: bf16 weights and fp32 gradients, and Adam's state, which its ranks share out.
 MEGATRON_BYTES, SHARDED_ADAM_BYTES = 6, 12
-HEALTH_SECONDS = 10
-REMEDY = "Set gpus.reward to another GPU, lower REWARD_MODEL_MAX_TOKENS, or name a server elsewhere in CODERM_URL."
+REMEDY = (
+    "Set gpus.reward to another GPU, lower REWARD_MODEL_MAX_TOKENS and REWARD_MODEL_BATCH_TOKENS, "
+    "or name a server elsewhere in CODERM_URL."
+)
 
 
 def problems(recipe: Recipe, policy: ModelSource) -> list[str]:
-    if (found := model_problems(recipe)) or not reward_server.is_ours_to_start(recipe):
-        return found
-    model, gpu = reward_server.model_of(recipe), reward_server.gpu_of(recipe)
-    needed = bytes_needed(model, ModelSettings.read(reward_server.environment_of(recipe)), on_gpu=gpu is not None)
-    return _cpu_problems(recipe, policy, needed) if gpu is None else _gpu_problems(recipe, policy, gpu, needed)
-
-
-def model_problems(recipe: Recipe) -> list[str]:
     if not reward_server.is_ours_to_start(recipe):
-        return _running_server_problems(recipe)
-    model = reward_server.model_of(recipe)
-    return [describe_missing(model, missing)] if not model.on_hub and (missing := model.missing_files()) else []
-
-
-def _running_server_problems(recipe: Recipe) -> list[str]:
-    """CodeRM-NT's own server does not say which model it has, and another host's paths cannot be compared."""
-    wanted, port = recipe.model.reward, reward_server.local_port(recipe)
-    if not (wanted and port):
         return []
-    try:
-        reply = httpx.get(f"http://127.0.0.1:{port}/health", timeout=HEALTH_SECONDS, trust_env=False)
-        served = str(reply.json()["model"])
-    except (httpx.HTTPError, ValueError, LookupError, TypeError):
-        return []
-    if served == wanted or os.path.realpath(served) == os.path.realpath(Path(wanted).expanduser()):
-        return []
-    return [
-        f"The reward server that is running on port {port} has {served!r}, but {PATH_VARIABLE} or model.reward names "
-        f"{wanted!r}. Stop that server, or set CODERM_URL=http://localhost:PORT with a free port."
-    ]
+    model, gpu = reward_server.model_of(recipe), reward_server.gpu_of(recipe)
+    if not model.on_hub and (missing := model.missing_files()):
+        return [describe_missing(model, missing)]
+    settings = ModelSettings.read(reward_server.environment_of(recipe))
+    if settings.device not in ("auto", "cpu" if gpu is None else "cuda"):
+        return [
+            f"REWARD_MODEL_DEVICE is {settings.device}, but in a run gpus.reward decides. Set that, to cpu or a GPU."
+        ]
+    needed = bytes_needed(model, settings, on_gpu=gpu is not None)
+    return _cpu_problems(recipe, policy, needed) if gpu is None else _gpu_problems(recipe, policy, gpu, needed)
 
 
 def bytes_needed(model: ModelSource, settings: ModelSettings, *, on_gpu: bool) -> int:
     """The weights, and what one feed-forward layer holds for the largest batch."""
-    tokens = max(longest_input(model.config, settings.max_tokens), settings.batch_tokens or 0)
+    batch_tokens = settings.batch_tokens or BATCH_TOKENS["cuda" if on_gpu else "cpu"]
+    tokens = max(longest_input(model.config, settings.max_tokens), batch_tokens)
     a_token = 3 * model.config.get("intermediate_size", 0) + 6 * model.config.get("hidden_size", 0)
     is_bf16 = settings.dtype == "bfloat16" or (on_gpu and settings.dtype == "auto")
     return int((parameter_count(model) + tokens * a_token) * (2 if is_bf16 else 4) + PROCESS_BYTES)
@@ -67,9 +48,10 @@ def _cpu_problems(recipe: Recipe, policy: ModelSource, needed: int) -> list[str]
     training = local_training_bytes(recipe, policy) if recipe.engine == "local" and not gpus_used(recipe) else 0
     if needed + training <= (memory := psutil.virtual_memory().total):
         return []
+    beside = f", beside {training / GB:.0f} GB for training" if training > GB else ""
     return [
-        f"On the CPU the reward model takes about {needed / GB:.0f} GB and training {training / GB:.0f} GB, and this "
-        f"machine has {memory / GB:.0f} GB. Choose a smaller {PATH_VARIABLE}, or name a server elsewhere in CODERM_URL."
+        f"On the CPU the reward model takes about {needed / GB:.0f} GB{beside}, and this machine has "
+        f"{memory / GB:.0f} GB. Choose a smaller model.reward, or name a server elsewhere in CODERM_URL."
     ]
 
 

@@ -9,12 +9,12 @@ from typing import Any
 from pydantic import ValidationError
 
 from rl_train_slime.errors import UserError, did_you_mean, noted_in, refuse_if_any
-from rl_train_slime.models.reward_model import PATH_VARIABLE
+from rl_train_slime.models.reward_model import PATH_VARIABLE, canonical_name
 from rl_train_slime.recipes.keys import flatten, is_key, nest, parse_override, unknown_key
 from rl_train_slime.recipes.schema import Recipe
 from rl_train_slime.recipes.secrets import looks_secret
 from rl_train_slime.rewards import check_name
-from rl_train_slime.rewards.catalogue import TEST_REWARDS
+from rl_train_slime.rewards.catalogue import MODEL_REWARD, TEST_REWARDS
 from rl_train_slime.rewards.mix import parts_of
 from rl_train_slime.sandbox import BACKENDS
 
@@ -35,18 +35,19 @@ def load_recipe(source: str, overrides: Sequence[str] = ()) -> Recipe:
     if changes.get("model.path", settings.get("model.path")) != settings.get("model.path"):
         # The file's converted checkpoint holds the file's model, and slime would load it without a word.
         settings.pop("model.converted", None)
-    parts = parts_of(changes["reward"]).keys() if changes.get("reward") else set()
-    if "coderm" in parts and parts.isdisjoint(TEST_REWARDS):
+    if changes.get("reward") and _lacks_tests(changes["reward"]):
         # A reward model gives no pass rate, so the file's own reward still judges the held-out answers.
         settings.setdefault("eval.reward", settings.get("reward"))
     recipe = validate(settings | changes)
-    if recipe.uses_reward_model and not recipe.model.reward and (named := _reward_model_variable(recipe)):
-        return replace(recipe, {"model.reward": named})  # Stored with the run, so that a resume cannot swap it unseen.
-    return recipe
+    named = recipe.model.reward or (os.environ | recipe.env).get(PATH_VARIABLE, "").strip()
+    # Stored with the run, so that a resume cannot swap it unseen.
+    return replace(recipe, {"model.reward": canonical_name(named)}) if named and recipe.uses_reward_model else recipe
 
 
-def _reward_model_variable(recipe: Recipe) -> str:
-    return (os.environ | recipe.env).get(PATH_VARIABLE, "").strip()
+def _lacks_tests(reward: str) -> bool:
+    """Whether it has the reward model, and nothing that could tell if the model is right."""
+    parts = parts_of(reward).keys()
+    return MODEL_REWARD in parts and parts.isdisjoint(TEST_REWARDS)
 
 
 def replace(recipe: Recipe, changes: Mapping[str, Any]) -> Recipe:
@@ -123,7 +124,7 @@ def _cross_checks(recipe: Recipe) -> list[str]:
     for reward in dict.fromkeys([recipe.reward, recipe.eval_reward]):
         with noted_in(problems):
             check_name(reward)
-    if not problems and recipe.data.eval and list(parts_of(recipe.eval_reward)) == ["coderm"]:
+    if not problems and recipe.data.eval and _lacks_tests(recipe.eval_reward):
         problems.append("A reward model gives no pass rate. Set eval.reward to a test reward, such as kodcode.")
     if recipe.sandbox.backend not in BACKENDS:
         problems.append(f"Unknown sandbox.backend. {did_you_mean(recipe.sandbox.backend, BACKENDS)}")

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from rl_train_slime.rewards.catalogue import MODEL_REWARD
 from rl_train_slime.rewards.mix import parts_of
 from rl_train_slime.sandbox import Limits
 
@@ -203,7 +204,7 @@ class Recipe(Section):
 
     @property
     def uses_reward_model(self) -> bool:
-        return "coderm" in self.reward_parts
+        return MODEL_REWARD in self.reward_parts
 
     @property
     def answers_per_step(self) -> int:

@@ -8,13 +8,15 @@ from rl_train_slime.data.rows import Row, read_rows
 from rl_train_slime.engines.machine import free_ports
 from rl_train_slime.engines.plan import Plan, Service
 from rl_train_slime.engines.slime.checkouts import checkout_problems
-from rl_train_slime.errors import UserError, noted_in, refuse_if_any
-from rl_train_slime.launch import reward_server, reward_server_checks
+from rl_train_slime.errors import UserError, refuse_if_any
+from rl_train_slime.launch import reward_server
+from rl_train_slime.launch.environments import package_path
 from rl_train_slime.launch.launcher import launch, run_plan, trainer_python
 from rl_train_slime.launch.machine_checks import parameter_count
 from rl_train_slime.launch.planning import make_plan, plan_problems
 from rl_train_slime.launch.preflight import read_data, reward_problems, storage_problems
 from rl_train_slime.launch.resume import locked, resume_step
+from rl_train_slime.launch.running_server import with_served_model
 from rl_train_slime.models.architecture import read_architecture
 from rl_train_slime.models.source import ModelSource, fetch_model, find_model
 from rl_train_slime.recipes import Recipe, load_recipe, shipped_names
@@ -42,7 +44,7 @@ def rehearse_launch(recipe: Recipe) -> int:
         print(describe_changes(recipe, small, []))
         return launch(small)
 
-    model = find_model(recipe.model.path)
+    full, model = with_served_model(full), find_model(recipe.model.path)
     architecture = read_architecture(model.config, model.name)
     trained_as_it_is = architecture.parameters <= stand_in.LARGEST_TRAINED_AS_IT_IS
     if trained_as_it_is:
@@ -80,8 +82,10 @@ def _with_reward_model(small: Recipe, python: Callable[[], str]) -> Recipe:
         return small
     changes = {"gpus.reward": "cpu", f"env.{CODERM_VARIABLE}": f"http://{LOOPBACK}:{free_ports(1)[0]}"}
     real = reward_server.model_of(small)
-    if 0 < parameter_count(real) <= stand_in.LARGEST_TRAINED_AS_IT_IS:
-        fetch_model(real)
+    is_small = 0 < parameter_count(real) <= stand_in.LARGEST_TRAINED_AS_IT_IS
+    if is_small or not real.on_hub:
+        fetch_model(real)  # For a folder, this only checks that its files are whole.
+    if is_small:
         return replace(small, changes)
     tiny = stand_in.tiny_reward_model(small.run_dir / "tiny-reward-model")
     small = replace(small, changes | {"model.reward": tiny.location})
@@ -100,8 +104,6 @@ def _check_full_launch(full: Recipe, model: ModelSource) -> tuple[str, dict[Spli
     """Everything in the real preflight that does not depend on the machine."""
     missing_checkouts = checkout_problems()
     problems = missing_checkouts + reward_problems(full)
-    with noted_in(problems):
-        problems += reward_server_checks.model_problems(full)
     data = read_data(full, problems)
     if problems:
         refuse_if_any(HEADING, problems + plan_problems(full, model))
@@ -157,7 +159,10 @@ def _with_sglang(plan: Plan, small: Recipe, model: ModelSource) -> Plan:
     ]
     argv = [*server, "--random-seed", str(small.run.seed), *SGLANG_ON_CPU]
     service = Service(name="sglang", argv=argv, ready_url=f"http://{address}/model_info")
-    return plan.model_copy(update={"services": [*plan.services, service]})
+    # The reward server needs no shim, so it runs as it would in the real launch.
+    unshimmed = {"PYTHONPATH": str(package_path())}
+    others = [each.model_copy(update={"env": each.env | unshimmed}) for each in plan.services]
+    return plan.model_copy(update={"services": [*others, service]})
 
 
 def _verdict(run: RunDir) -> str:

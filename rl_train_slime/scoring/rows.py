@@ -56,7 +56,8 @@ def _row(line: str, labelled: bool, added: tuple[str, ...]) -> Row:
     if record["response"] is None:  # Usually a request that failed, which says nothing about the model.
         raise ValueError("'response' is null; write \"\" to have it graded as an empty response")
     answer = make_answer(record["prompt"], record["response"], record.get("label"))
-    return Row(answer, line, added, frozenset(record.keys() & added))
+    # An earlier mix's parts would not add up to the new reward.
+    return Row(answer, line, added, frozenset(record.keys() & {*added, *ADDED_BY_MIX}))
 
 
 def _columns(line: str) -> Iterator[tuple[str, str]]:

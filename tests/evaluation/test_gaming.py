@@ -1,8 +1,11 @@
+from dataclasses import replace
+
 import pytest
 
 from rl_train_slime.evaluation.gaming import describe_last, gaming_warning
 from rl_train_slime.evaluation.statistics import evaluate, step_metrics, with_model_reward
 from rl_train_slime.rewards import Status, Verdict
+from rl_train_slime.rewards.thinking import UNFINISHED
 
 PASSED, FAILED, ERROR = Verdict(1, Status.PASSED), Verdict(0, Status.FAILED), Verdict(None, Status.ERROR)
 
@@ -18,9 +21,13 @@ def mixed(score):
 
 @pytest.mark.parametrize("verdict", [Verdict.of_score, mixed])
 def test_the_models_reward_is_split_by_what_the_tests_say(verdict):
-    tested = [PASSED, FAILED, FAILED, ERROR, PASSED]
-    both = with_model_reward(evaluate(3, tested, range(5)), tested, [*map(verdict, (0.9, 0.2, 0.4, 4)), ERROR])
-    assert describe_last([both]).endswith("the model's reward: 0.500 (passing answers 0.900, the others 0.300)")
+    tested = [PASSED, FAILED, FAILED, ERROR, PASSED, FAILED]
+    unfinished = replace(verdict(-4), status=Status.NO_ANSWER, detail=UNFINISHED)
+    rewarded = [*map(verdict, (0.9, 0.2, 0.4, 4)), ERROR, unfinished]
+    both = with_model_reward(evaluate(3, tested, range(6)), tested, rewarded)
+    assert describe_last([both]).endswith(
+        "the model's reward: 0.500 over 3 answers (passing answers 0.900, the others 0.300)"
+    )
 
 
 def test_a_rising_reward_with_a_falling_pass_rate_is_called_out():

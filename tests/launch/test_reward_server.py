@@ -2,18 +2,22 @@
 
 import os
 import shlex
+import subprocess
 
 import pytest
 import reward_server_coderm
 from serving import in_a_thread
-from support import GLM4, write_model
+from support import GLM4, RL_TRAIN, wait_for, write_megatron_checkpoint, write_model
 
 from rl_train_slime.errors import UserError
 from rl_train_slime.launch import reward_server, reward_server_checks
 from rl_train_slime.launch.planning import dry_run
 from rl_train_slime.launch.preflight import reward_problems
+from rl_train_slime.launch.resume import resume_step
+from rl_train_slime.launch.running_server import with_served_model
 from rl_train_slime.models.source import find_model
 from rl_train_slime.recipes import load_recipe
+from rl_train_slime.runs import RunDir
 
 
 def rm(*overrides, recipe="glm4-kodcode"):
@@ -97,16 +101,52 @@ def test_a_model_that_cannot_be_served_stops_the_launch(tmp_path):
     write_model(tmp_path / "chat", GLM4 | {"architectures": ["Glm4ForCausalLM"]})
     with pytest.raises(UserError, match="no head to score with"):
         dry_run(rm("model.reward=chat"))
+    write_model(tmp_path / "two", classifier | {"id2label": {"0": "no", "1": "yes"}})
+    with pytest.raises(UserError, match=r"2 outputs\. Set model\.reward"):
+        dry_run(rm("model.reward=two"))
+    assert "gpus.reward decides" in problems(rm("env.REWARD_MODEL_DEVICE=cpu"))
 
 
-def test_a_running_server_is_used_unless_it_has_another_model(tiny_reward_model, monkeypatch):
+def test_a_running_server_is_used_unless_it_has_another_model(tiny_reward_model, monkeypatch, capsys):
     with in_a_thread(reward_server_coderm.app, REWARD_MODEL_PATH=tiny_reward_model) as client:
         monkeypatch.setenv("CODERM_URL", str(client.base_url))
         plan = dry_run(rm())
-        assert (plan.services, "already running" in plan.notes[-1]) == ([], True)
+        assert (plan.services, "Expects a running" in plan.notes[-1]) == ([], True)
         assert (reward_problems(rm()), problems(rm())) == ([], "")
-        assert problems(rm(f"model.reward={os.path.relpath(tiny_reward_model)}")) == ""
-        assert f"has '{tiny_reward_model}', but" in problems(rm("model.reward=other/model"))
+        named = rm(f"model.reward={os.path.relpath(tiny_reward_model)}")
+        assert with_served_model(named) == named == with_served_model(rm())
+        assert capsys.readouterr().out.count("Warning: that is not Rishubi/CodeRM-NT") == 1
+        with pytest.raises(UserError, match=f"has '{tiny_reward_model}', but"):
+            with_served_model(rm("model.reward=other/model"))
+
+
+def test_a_server_that_is_still_loading_is_waited_for(tiny_reward_model, capsys):
+    port = reward_server.local_port(rm())
+    command = [*RL_TRAIN, "serve", "coderm", "--port", str(port)]
+    with subprocess.Popen(command, env=os.environ | {"REWARD_MODEL_PATH": str(tiny_reward_model)}) as server:
+        try:
+            wait_for(lambda: not reward_server.is_ours_to_start(rm()))
+            assert with_served_model(rm()).model.reward == str(tiny_reward_model)
+        finally:
+            server.kill()
+    assert "to finish loading" in capsys.readouterr().out
+
+
+def test_a_resume_needs_the_same_reward_but_not_the_same_spelling(tmp_path, monkeypatch):
+    def resumed(*overrides):
+        return resume_step(rm("run.dir=r", "reward=kodcode + .5*coderm", *overrides), {})
+
+    RunDir(tmp_path / "r").write_recipe(rm("run.dir=r", "reward=kodcode+0.5*coderm"))
+    write_megatron_checkpoint(tmp_path / "r/checkpoints", 4)
+    assert resumed() == resumed("model.reward=Rishubi/CodeRM-NT", "gpus.reward=6") == 5
+    for change in ("model.reward=other/model", "reward=kodcode+coderm"):
+        with pytest.raises(UserError, match="reward was"):
+            resumed(change)
+
+
+def test_only_tests_give_a_pass_rate():
+    with pytest.raises(UserError, match="no pass rate"):
+        rm("eval.reward=coderm-0.1*my.own:length")
 
 
 def test_servers_elsewhere_are_never_started_here(monkeypatch):

@@ -76,7 +76,8 @@ def assert_rewarded_by_the_real_server(output, rows):
     assert all(row["faults"] == 0 for row in rows)
     evaluations = read_jsonl("r/evaluations.jsonl")
     slimes_means = [float(mean) for mean in re.findall(r"'eval/held_out': (-?[\d.]+)", output)]
-    assert slimes_means[-1] == pytest.approx(evaluations[-1]["model_reward"])
+    answers, scored, mean = (evaluations[-1][key] for key in ("answers", "model_scored", "model_reward"))
+    assert slimes_means[-1] * answers == pytest.approx(mean * scored - 4 * (answers - scored))
     assert all(each["pass_rate"] == 0 < each["answered"] for each in evaluations)
     assert "'eval/held_out_pass_rate': 0.0" in output
 

@@ -9,7 +9,9 @@ from support import RL_TRAIN, read_jsonl, run, succeeded, write_rows
 
 from rl_train_slime.errors import UserError
 from rl_train_slime.rewards import Answer, Status, Verdict
+from rl_train_slime.rewards.thinking import UNFINISHED
 from rl_train_slime.scoring.agreement import Agreement
+from rl_train_slime.scoring.comparison import Comparison
 from rl_train_slime.scoring.rows import read_rows
 from rl_train_slime.scoring.settings import check_against
 from rl_train_slime.scoring.summary import Summary
@@ -130,3 +132,15 @@ def test_a_mix_adds_its_parts_and_only_the_model_loses_the_system_prompt(tmp_pat
     assert "mean reward 1.7500 part 0.5000 kodcode, unweighted part 2.5000 coderm" in summary
     assert model.requests[-1]["question"] == "<|im_start|>user\nU<|im_end|>\n<|im_start|>assistant\n"
     assert tests.requests[-1]["prompt"] == "S\n\nU"
+
+
+def test_the_summary_explains_figures_that_would_mislead():
+    comparison = Comparison("oci+coderm", "oci")
+    for response in ("a", "b"):
+        comparison.add(
+            Answer("p", response, "l"), Verdict.of_score(1), Verdict(-1, Status.NO_ANSWER, detail=UNFINISHED)
+        )
+    text = "\n".join(comparison.describe())
+    for part in ("By the tests: 2 no_answer", "Add model.thinking=true", "oci is itself a part of the reward"):
+        assert part in text
+    assert "Give several answers" not in text

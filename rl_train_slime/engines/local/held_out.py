@@ -13,6 +13,7 @@ from rl_train_slime.engines.local.grading import gathered, grade_together
 from rl_train_slime.evaluation.statistics import Evaluation, evaluate, with_model_reward
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.rewards import Answer, Verdict
+from rl_train_slime.rewards.catalogue import MODEL_REWARD
 from rl_train_slime.rewards.mix import parts_of
 
 # Generation is far cheaper a sample in large batches, and short answers leave room for them.
@@ -40,7 +41,7 @@ def evaluate_held_out(trainer: Any, recipe: Recipe, rows: list[Row], step: int, 
         return verdicts
 
     result = evaluate(step, graded_by(recipe.eval_reward), gathered([str(cluster) for cluster, _ in mine]))
-    if "coderm" in parts_of(recipe.reward):
+    if MODEL_REWARD in parts_of(recipe.reward):
         return with_model_reward(result, graded_by(recipe.eval_reward), graded_by(recipe.reward))
     return result
 

@@ -26,6 +26,7 @@ from rl_train_slime.evaluation.gaming import describe_last
 from rl_train_slime.evaluation.statistics import step_metrics
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.rewards import Answer, Grader, GraderFault
+from rl_train_slime.rewards.catalogue import MODEL_REWARD
 from rl_train_slime.runs import RunDir
 
 
@@ -107,11 +108,10 @@ class Session(transformers.TrainerCallback):
         self.run.add_metrics({"step": step, **self.rollout, **averages, "seconds": seconds})
         reward = "none" if self.rollout["reward"] is None else f"{self.rollout['reward']:+.2f}"
         parts = "".join(f"{name} {value:+.2f}  " for name, value in self.rollout.items() if name.startswith("reward/"))
-        # A reward model's score above 0 is no pass.
-        passed = "" if self.recipe.reward == "coderm" else f"passed {self.rollout['status/passed']:4.0%}  "
+        tests = f"passed {self.rollout['status/passed']:4.0%}  no answer {self.rollout['status/no_answer']:4.0%}  "
         print(
             f"step {step}/{self.recipe.steps}  reward {reward}  "
-            f"{parts}{passed}no answer {self.rollout['status/no_answer']:4.0%}  "
+            f"{parts}{'' if self.recipe.reward == MODEL_REWARD else tests}"  # A reward model knows of neither.
             f"{seconds:.0f} s, about {seconds * (self.recipe.steps - step) / 60:.1f} min left"
         )
 

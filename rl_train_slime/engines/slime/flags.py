@@ -9,6 +9,7 @@ from rl_train_slime.engines.slime.model_flags import model_flags
 from rl_train_slime.models.architecture import Architecture
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.recipes.schema import FlagValue
+from rl_train_slime.rewards.catalogue import MODEL_REWARD
 from rl_train_slime.runs import RunDir
 
 HOOKS = "rl_train_slime.engines.slime.hooks"
@@ -104,7 +105,7 @@ def _rollout(recipe: Recipe) -> dict[str, Flag]:
 def _reward_function(recipe: Recipe) -> str:
     if recipe.reward in ("kodcode", "oci"):
         return f"code_reward_{recipe.reward}.tests_rm"
-    if recipe.reward == "coderm":
+    if recipe.reward == MODEL_REWARD:
         return f"code_reward_{'oci' if recipe.model.thinking else 'kodcode'}.model_rm"
     return f"{HOOKS}.recipe_rm"
 

@@ -20,6 +20,7 @@ from rl_train_slime.evaluation.statistics import evaluate, step_metrics, with_mo
 from rl_train_slime.files import write_json
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.rewards import Grader, GraderFault, Status, Verdict
+from rl_train_slime.rewards.catalogue import MODEL_REWARD
 from rl_train_slime.rewards.mix import parts_of
 from rl_train_slime.runs import RUN_DIR_VARIABLE, RunDir
 from rl_train_slime.sandbox import Limits
@@ -119,7 +120,7 @@ def record_evaluation(rollout_id: int, args: Any, data: dict[str, Any], extra_me
             _count([verdict], args, trained_on=False)
             verdicts.append(verdict)
     result = evaluate(_steps_done, verdicts, [str(sample.metadata.get("family", sample.prompt)) for sample in samples])
-    if "coderm" in parts_of(recipe.reward):
+    if MODEL_REWARD in parts_of(recipe.reward):
         result = with_model_reward(result, verdicts, rewarded)
     _run().add_evaluation(result)
     logging.getLogger(__name__).info(describe_last(_run().evaluations()))

@@ -19,7 +19,7 @@ def answer_of(sample: Any) -> Answer:
 
 
 def note(sample: Any, verdict: Verdict, started: float, ended: float) -> None:
-    cause = verdict.detail if verdict.status is Status.ERROR else ""
+    cause = verdict.detail if verdict.status in (Status.ERROR, Status.NO_ANSWER) else ""
     noted = [verdict.status.value, verdict.tests_passed, verdict.tests_total, cause, dict(verdict.parts)]
     # A new dict, since a user's generate function may give several samples the same one.
     sample.metadata = {**_notes(sample), VERDICT_KEY: noted, SPAN_KEY: [started, ended]}
