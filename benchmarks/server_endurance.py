@@ -26,7 +26,7 @@ from rl_train_slime.servers.settings import Settings
 FLOOD = 10 * Settings().queue
 FLOODS = 8
 KILLS = 3
-SECONDS_BEFORE_A_KILL = 1.5
+ANSWERS_BEFORE_A_KILL = 500
 
 
 async def statuses(port: int, route: str, bodies: Sequence[object]) -> collections.Counter[int]:
@@ -69,7 +69,9 @@ def kills(model: Any, tokenizer: Any, folder: str) -> None:
         grading.start()
         for _ in range(KILLS):
             with serving("coderm", port, REWARD_MODEL_PATH=folder) as server:
-                time.sleep(SECONDS_BEFORE_A_KILL)
+                enough = len(verdicts) + ANSWERS_BEFORE_A_KILL
+                while len(verdicts) < enough and grading.is_alive():
+                    time.sleep(0.01)
                 server.kill()
                 killed_at.append(len(verdicts))
         with serving("coderm", port, REWARD_MODEL_PATH=folder):

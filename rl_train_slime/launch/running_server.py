@@ -25,6 +25,8 @@ def with_served_model(recipe: Recipe) -> Recipe:
     models = {url: model for url in coderm_urls(environment) if (model := _model_at(url, bearer_token(environment)))}
     for url, model in models.items():
         print(f"The reward server at {url} has the model {model!r}.", flush=True)
+    if len(set(models.values())) > 1:
+        print("Warning: unless those are copies of one model, an answer's reward depends on its server.", flush=True)
     served, named = next(iter(models.values()), None), recipe.model.reward
     if served and named and served != named and (port := reward_server.local_port(recipe)):
         raise UserError(

@@ -120,6 +120,12 @@ def test_a_running_server_is_used_unless_it_has_another_model(tiny_reward_model,
             with_served_model(rm("model.reward=other/model"))
 
 
+def test_servers_with_different_models_are_pointed_out(monkeypatch, capsys):
+    monkeypatch.setattr("rl_train_slime.launch.running_server._model_at", lambda url, token: f"/models/{url[-1]}")
+    recipe = with_served_model(rm("env.CODERM_URL=http://judge.example:1,http://judge.example:2"))
+    assert (recipe.model.reward, "depends on its server" in capsys.readouterr().out) == ("/models/1", True)
+
+
 def test_a_server_that_is_still_loading_is_waited_for(tiny_reward_model, capsys):
     port = reward_server.local_port(rm())
     command = [*RL_TRAIN, "serve", "coderm", "--port", str(port)]
