@@ -26,7 +26,7 @@ def grader_for(
     )
 
 
-def workers_each(recipe: Recipe, reward: str, processes: int) -> int | None:
-    if recipe.sandbox.workers is None and all(is_remote(part, os.environ) for part in parts_of(reward)):
+def workers_each(recipe: Recipe, part: str, processes: int) -> int | None:
+    if recipe.sandbox.workers is None and is_remote(part, os.environ):
         return None  # Its workers only wait for a server, so the grader's own number suits any machine.
     return math.ceil((recipe.sandbox.workers or available_cores()) / processes)

@@ -1,5 +1,6 @@
 """What goes into a reward and what comes out."""
 
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -23,6 +24,11 @@ class Answer:
     label: str
     question: str = field(default="", compare=False)
     """The same prompt in the form that a reward model should get, if that is not `prompt` itself."""
+
+
+def label_text(answer: Answer) -> str:
+    """A trainer may pass a data set's column as it is, such as a list of asserts."""
+    return answer.label if isinstance(answer.label, str) else json.dumps(answer.label, default=str)
 
 
 @dataclass(frozen=True)

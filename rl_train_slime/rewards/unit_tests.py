@@ -1,6 +1,5 @@
 """The rewards that run a label's tests against the answer's code, in the sandbox."""
 
-import contextlib
 import hashlib
 import json
 from abc import ABC, abstractmethod
@@ -8,7 +7,7 @@ from dataclasses import replace
 from typing import ClassVar
 
 from rl_train_slime.errors import UserError
-from rl_train_slime.rewards.contract import Answer, GraderFault, Status, Verdict
+from rl_train_slime.rewards.contract import Answer, GraderFault, Status, Verdict, label_text
 from rl_train_slime.rewards.extraction import code_blocks, final_text
 from rl_train_slime.rewards.once import Once
 from rl_train_slime.sandbox import Ending, Limits, Outcome, Sandbox, SandboxFault, check_backend
@@ -35,25 +34,18 @@ class _UnitTests(ABC):
         blocks = code_blocks(final_text(answer.response))
         if not blocks:
             return Verdict(self.lowest(answer), Status.NO_ANSWER, detail="no complete block of Python code")
-        # A trainer may pass a data set's column as it is, such as a list of asserts.
-        label = answer.label if isinstance(answer.label, str) else json.dumps(answer.label, default=str)
+        label = label_text(answer)
         job = {"prompt": str(answer.prompt), "blocks": blocks}
         key = hashlib.sha256(json.dumps(job).encode() + label.encode(errors="surrogatepass")).digest()
         return self._verdicts.get(key, lambda: self._run(job, label))
 
     def _run(self, job: object, label: str) -> Verdict:
         try:
-            outcome = self._outcome(job, label)
+            outcome = self._sandbox.run_with_retry(job, label)
         except SandboxFault as fault:
             raise GraderFault(f"the sandbox failed: {fault}") from fault
         verdict = _read(outcome)
         return replace(verdict, reward=self.value(verdict))
-
-    def _outcome(self, job: object, label: str) -> Outcome:
-        """A process that was killed is replaced at once, so the first fault is worth no pause."""
-        with contextlib.suppress(SandboxFault):
-            return self._sandbox.run(job, label)
-        return self._sandbox.run(job, label)
 
     def lowest(self, answer: Answer) -> float:
         return -1.0

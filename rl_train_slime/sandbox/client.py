@@ -66,6 +66,12 @@ class Sandbox:
         finally:
             self._give_back(server, reusable)
 
+    def run_with_retry(self, job: Any, text: str = "") -> Outcome:
+        """A process that was killed is replaced at once, so the first fault is worth another try with no pause."""
+        with contextlib.suppress(SandboxFault):
+            return self.run(job, text)
+        return self.run(job, text)
+
     def close(self) -> None:
         """End every server. Calls that are under way raise SandboxFault."""
         with self._lock:

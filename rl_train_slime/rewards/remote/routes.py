@@ -1,13 +1,12 @@
 """What is sent to each kind of reward server, and how its reply is read."""
 
-import json
 import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Protocol
 
 from rl_train_slime.rewards import addresses
-from rl_train_slime.rewards.contract import Answer, Reward, Status, Verdict
+from rl_train_slime.rewards.contract import Answer, Reward, Status, Verdict, label_text
 from rl_train_slime.rewards.extraction import END_OF_THINKING, final_text
 from rl_train_slime.rewards.unit_tests import KodCode, Stdio
 from rl_train_slime.sandbox import Limits
@@ -86,8 +85,7 @@ class Grade:
         )
 
     def request(self, answer: Answer) -> dict[str, Any]:
-        label = answer.label if isinstance(answer.label, str) else json.dumps(answer.label, default=str)
-        texts = {"prompt": str(answer.prompt), "response": answer.response, "label": label}
+        texts = {"prompt": str(answer.prompt), "response": answer.response, "label": label_text(answer)}
         return {"reward": self._name, **texts, "limits": self._limits}
 
     def verdict(self, reply: Any) -> Verdict | None:

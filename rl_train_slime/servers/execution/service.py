@@ -102,10 +102,7 @@ class Execution:
             raise Refused(500, f"There is no verdict, because {fault}") from None
 
     def _execute(self, code: str) -> bool:
-        try:
-            outcome = self._programs.run(None, code)
-        except SandboxFault:  # CodeRM-NT's client never tries again, and a process that was killed is replaced at once.
-            outcome = self._programs.run(None, code)
+        outcome = self._programs.run_with_retry(None, code)
         return outcome.ending is Ending.FINISHED and outcome.messages == [True]
 
     def _grade(self, name: str, answer: Answer, limits: Limits) -> Verdict:
