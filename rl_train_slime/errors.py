@@ -4,6 +4,8 @@ import contextlib
 import difflib
 from collections.abc import Iterable, Iterator, Sequence
 
+NAMES_SHOWN = 4
+
 
 class UserError(Exception):
     """A mistake that the user can fix. The message names the cause and the remedy."""
@@ -13,6 +15,12 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence that names the valid choice nearest to `word`."""
     nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=0)
     return f"Did you mean '{nearest[0]}'?" if nearest else ""
+
+
+def some_of(names: Iterable[str]) -> str:
+    """The first few, so that a message stays short."""
+    distinct = list(dict.fromkeys(names))
+    return "; ".join(distinct[:NAMES_SHOWN]) + (f" and {more} more" if (more := len(distinct[NAMES_SHOWN:])) else "")
 
 
 @contextlib.contextmanager

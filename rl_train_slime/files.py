@@ -6,6 +6,7 @@ import shutil
 import uuid
 from collections.abc import Iterable
 from os import fsync
+from os.path import exists
 from pathlib import Path
 from typing import Any
 
@@ -33,3 +34,7 @@ def write_json(path: Path, value: Any) -> None:
 
 def write_jsonl(path: Path, rows: Iterable[Any]) -> None:
     write_text(path, (json.dumps(row) + "\n" for row in rows))
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(folder for folder in (path, *path.parents) if exists(folder))  # noqa: PTH110 (never raises)

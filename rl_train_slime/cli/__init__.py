@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from rl_train_slime.cli import doctor, plan, preset, recipes, run, score, serve
+from rl_train_slime.cli import convert, doctor, export, plan, preset, recipes, run, score, serve
 from rl_train_slime.errors import UserError
 
 __all__ = ["main"]
@@ -21,6 +21,8 @@ app = typer.Typer(
 # People paste slime's flags, and our own message can tell them the form to use.
 app.command(context_settings=OWN_OPTION_ERRORS)(run.run)
 app.command(context_settings=OWN_OPTION_ERRORS)(plan.plan)
+app.command(context_settings=OWN_OPTION_ERRORS)(convert.convert)
+app.command()(export.export)
 app.command()(score.score)
 app.command()(serve.serve)
 app.command()(recipes.recipes)

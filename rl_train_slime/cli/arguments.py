@@ -1,5 +1,7 @@
 """Arguments that several commands share."""
 
+import os
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -11,3 +13,10 @@ Overrides = Annotated[
 ]
 RehearseOption = Annotated[bool, typer.Option("--rehearse", help="Try the launch on the CPU, with a tiny model.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")]
+ForceOption = Annotated[bool, typer.Option("--force", "-f", help="Replace the folder if it exists.")]
+VerifyOption = Annotated[bool, typer.Option("--verify", help="Read the result back, and compare every tensor.")]
+
+
+def expanded(path: Path) -> Path:
+    """The shell leaves the ~ in --out=~/file alone. Path.expanduser would raise for a name such as ~draft."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111

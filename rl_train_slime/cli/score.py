@@ -1,8 +1,9 @@
-import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from rl_train_slime.cli.arguments import expanded
 
 SOME_ROWS_HAVE_NO_REWARD = 3  # 1 and 2 are taken by mistakes, after which there is no OUT.
 
@@ -28,11 +29,6 @@ def score(
     """
     from rl_train_slime.scoring.command import score_file
 
-    summary = score_file(_expanded(file), _expanded(out), reward, overrides or (), against)
+    summary = score_file(expanded(file), expanded(out), reward, overrides or (), against)
     print(summary.describe())
     raise typer.Exit(SOME_ROWS_HAVE_NO_REWARD if summary.errors else 0)
-
-
-def _expanded(path: Path) -> Path:
-    """The shell leaves the ~ in --out=~/file alone. Path.expanduser would raise for a name such as ~draft."""
-    return Path(os.path.expanduser(path))  # noqa: PTH111

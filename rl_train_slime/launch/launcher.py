@@ -26,13 +26,13 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 def launch(recipe: Recipe) -> int:
     """Train, and return the trainer's exit status."""
     checked = preflight(recipe)
-    recipe, model = checked.recipe, fetch_model(checked.model)
-    sources = [checked.model]
+    recipe, sources = checked.recipe, [checked.model]
     if reward_server.is_ours_to_start(recipe):
         sources.append(reward_server.model_of(recipe))
-        fetch_model(sources[-1])
-    if any(source.folder is None for source in sources):
-        checked = preflight(recipe)  # The first pass saw recorded values, not the model's own config.json.
+    downloads = any(source.missing_weights() for source in sources)
+    model, *_ = [fetch_model(source) for source in sources]
+    if downloads:
+        checked = preflight(recipe)  # The first pass saw no weights, and perhaps only a recorded config.json.
     python = trainer_python(recipe)
     plan = make_plan(recipe, model, python)
     if python != sys.executable:

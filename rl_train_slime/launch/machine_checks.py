@@ -12,6 +12,7 @@ import psutil
 
 from rl_train_slime.engines.machine import gpu_count, is_free
 from rl_train_slime.errors import UserError
+from rl_train_slime.files import nearest_existing
 from rl_train_slime.launch.ray_token import TOKEN_VARIABLE, users_token
 from rl_train_slime.models.architecture import read_architecture
 from rl_train_slime.models.source import ModelSource
@@ -97,7 +98,7 @@ def memory_problems(recipe: Recipe, model: ModelSource) -> list[str]:
 def disk_problems(recipe: Recipe, model: ModelSource, steps_done: int) -> list[str]:
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    folder = _nearest_existing(recipe.run_dir)
+    folder = nearest_existing(recipe.run_dir)
     if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
         return [f"run.dir cannot be made, because {folder} is not a folder that you can write to."]
     problems = []
@@ -109,7 +110,7 @@ def disk_problems(recipe: Recipe, model: ModelSource, steps_done: int) -> list[s
             f"{saves} checkpoint(s) of about {each / GB:.1f} GB need {saves * each / GB:.0f} GB, and {folder} has "
             f"{free / GB:.0f} GB free. Move run.dir, or save less often with train.saves or train.save_every."
         )
-    cache = _nearest_existing(Path(HF_HUB_CACHE))
+    cache = nearest_existing(Path(HF_HUB_CACHE))
     download = parameters * BF16_BYTES if model.on_hub and model.missing_files() else 0
     if download > (free := shutil.disk_usage(cache).free):
         problems.append(
@@ -122,7 +123,3 @@ def _checkpoint_bytes(recipe: Recipe) -> int:
     if recipe.engine == "local" and recipe.local.lora_rank:
         return 0
     return BF16_BYTES if recipe.slime.get("no-save-optim") else CHECKPOINT_BYTES[recipe.engine]
-
-
-def _nearest_existing(path: Path) -> Path:
-    return next(folder for folder in (path, *path.parents) if os.path.exists(folder))  # noqa: PTH110 (never raises)

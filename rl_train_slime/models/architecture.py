@@ -9,6 +9,7 @@ from rl_train_slime.models.families import FAMILIES, Family
 
 # slime only switches Llama 3's scaling on or off; these are the values that Megatron then uses.
 LLAMA3_SCALING = {"factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
+MAX_LAYERS, MAX_HEADS = 512, 512
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,10 @@ def read_architecture(config: Mapping[str, Any], model: str) -> Architecture:
         return value
 
     heads = size("num_attention_heads")
+    if heads % size("num_key_value_heads", heads):
+        raise UserError(f"In the config.json of {model}, num_key_value_heads must divide num_attention_heads.")
+    if size("num_hidden_layers") > MAX_LAYERS or heads > MAX_HEADS:
+        raise UserError(f"{model} has more than {MAX_LAYERS} layers or {MAX_HEADS} heads. Check its config.json.")
     return Architecture(
         family=family,
         layers=size("num_hidden_layers"),

@@ -8,10 +8,13 @@ from typing import Any
 
 from rl_train_slime.errors import UserError
 from rl_train_slime.models.recorded import RECORDED_CONFIGS
+from rl_train_slime.models.tensor_files import INDEX_FILE, SINGLE_FILE, read_header
 
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 MAX_CONFIG_BYTES = 16 << 20
-WANTED_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+TEMPLATES_FOLDER = "additional_chat_templates"
+DESCRIPTION_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", f"{TEMPLATES_FOLDER}/*.jinja"]
+WANTED_FILES = [*DESCRIPTION_FILES, "*.safetensors"]
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
@@ -32,15 +35,25 @@ class ModelSource:
     def on_hub(self) -> bool:
         return not Path(self.name).expanduser().is_dir()
 
-    def missing_files(self) -> list[str]:
+    def weight_files(self) -> list[str]:
+        index = Path(self.location) / INDEX_FILE
+        if not index.exists():
+            return [SINGLE_FILE]
+        match read_json(index).get("weight_map"):
+            case dict(files) if files and all(isinstance(name, str) for name in files.values()):
+                return sorted(set(files.values()))
+        raise UserError(f"{index} has no weight_map from tensors to files. Download it again.")
+
+    def missing_weights(self) -> list[str]:
         if self.folder is None:
             return ["config.json"]
-        index = self.folder / "model.safetensors.index.json"
-        shards = set(_read_json(index, self.setting).get("weight_map", {}).values()) if index.exists() else None
-        missing = sorted(shard for shard in shards or ["model.safetensors"] if not _is_whole(self.folder / shard))
-        if not any((self.folder / name).exists() for name in TOKENIZER_FILES):
-            missing.append("tokenizer.json")
-        return missing
+        return [name for name in self.weight_files() if not _is_whole(self.folder / name)]
+
+    def lacks_tokenizer(self) -> bool:
+        return self.folder is not None and not any((self.folder / name).exists() for name in TOKENIZER_FILES)
+
+    def missing_files(self) -> list[str]:
+        return self.missing_weights() + ["tokenizer.json"] * self.lacks_tokenizer()
 
 
 def find_model(name: str, setting: str = "model.path") -> ModelSource:
@@ -72,6 +85,13 @@ def fetch_model(model: ModelSource) -> ModelSource:
     return model
 
 
+def fetch_description(model: ModelSource) -> ModelSource:
+    """The model with its config and tokenizer on disk, though perhaps not its weights."""
+    if model.on_hub and model.missing_files():
+        return _download(model.name, DESCRIPTION_FILES, model.setting)
+    return model
+
+
 def describe_missing(model: ModelSource, missing: list[str]) -> str:
     return f"The model in {model.location} has missing or truncated files: {', '.join(missing)}. Download it again."
 
@@ -95,16 +115,18 @@ def _unreachable(name: str, error: Exception, setting: str) -> UserError:
 
 
 def _in_folder(name: str, folder: Path, setting: str) -> ModelSource:
-    return ModelSource(name, _read_json(folder / "config.json", setting), folder, setting)
+    return ModelSource(
+        name, read_json(folder / "config.json", f"{setting} must be a Hugging Face model."), folder, setting
+    )
 
 
-def _read_json(path: Path, setting: str) -> dict[str, Any]:
+def read_json(path: Path, remedy: str = "") -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_CONFIG_BYTES:
             raise UserError(f"{path} is larger than 16 MiB, the limit for a model's description.")
         value = json.loads(path.read_bytes())
     except OSError as error:
-        raise UserError(f"{path} cannot be read: {error.strerror}. {setting} must be a Hugging Face model.") from None
+        raise UserError(f"{path} cannot be read: {error.strerror}. {remedy}".strip()) from None
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(value, dict):
@@ -113,12 +135,7 @@ def _read_json(path: Path, setting: str) -> dict[str, Any]:
 
 
 def _is_whole(weights: Path) -> bool:
-    """A safetensors file starts with its header's length, and the header says where the data ends."""
     try:
-        with weights.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(min(length, MAX_CONFIG_BYTES)))
-        end: int = max(entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__")
-        return weights.stat().st_size >= 8 + length + end
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return bool(read_header(weights))
+    except UserError:
         return False

@@ -3,11 +3,14 @@
 import random
 from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
 
+from rl_train_slime.checkpoints.convert import convert_model
 from rl_train_slime.data.rows import Row, read_rows
 from rl_train_slime.engines.machine import free_ports
 from rl_train_slime.engines.plan import Plan, Service
 from rl_train_slime.engines.slime.checkouts import checkout_problems
+from rl_train_slime.engines.slime.checkpoints import converted_checkpoint
 from rl_train_slime.errors import UserError, refuse_if_any
 from rl_train_slime.launch import reward_server
 from rl_train_slime.launch.environments import package_path
@@ -56,7 +59,8 @@ def rehearse_launch(recipe: Recipe) -> int:
         model = fetch_model(model)
     else:
         model = stand_in.tiny_model(model, small.run_dir / "tiny-model")
-        small = replace(small, {"model.path": model.location, "model.converted": None})
+        converted = str(small.run_dir / "tiny-model-converted") if converted_checkpoint(small) else None
+        small = replace(small, {"model.path": model.location, "model.converted": converted})
     needs_network = _calls_other_servers(small)
     small = _with_reward_model(small, lambda: python)
     kept = {split: _sample(rows, ROWS_KEPT[split]) for split, rows in data.items()}
@@ -67,6 +71,10 @@ def rehearse_launch(recipe: Recipe) -> int:
     ]
     refuse_if_any(HEADING, plan_problems(small, model) + storage_problems(small, model, kept))
     print(describe_changes(recipe, small, cuts), flush=True)
+    with locked(RunDir(small.run_dir)):
+        stand_in.build(model, kept["train"], python, small.run.seed)
+        if not trained_as_it_is and small.model.converted:
+            convert_model(model, Path(small.model.converted), force=True)
     return _run(small, model, kept, python, loopback_only=not needs_network)
 
 
@@ -133,8 +141,6 @@ def _run(
     small: Recipe, model: ModelSource, data: Mapping[Split, list[Row]], python: str, *, loopback_only: bool
 ) -> int:
     run = RunDir(small.run_dir)
-    with locked(run):
-        stand_in.build(model, data["train"], python, small.run.seed)
     plan = _with_sglang(make_plan(small, model, python), small, model)
     status = run_plan(small, plan, data, loopback_only=loopback_only)
     if status == 0:

@@ -10,11 +10,11 @@ from pathlib import Path
 from rl_train_slime.engines.grading import grader_for
 from rl_train_slime.errors import UserError
 from rl_train_slime.files import write_text
+from rl_train_slime.progress import progress
 from rl_train_slime.rewards import Grader, Status, Verdict, check_ready
 from rl_train_slime.scoring.causes import printable
 from rl_train_slime.scoring.destination import checked_destination
 from rl_train_slime.scoring.outage import Outage
-from rl_train_slime.scoring.progress import progress
 from rl_train_slime.scoring.rows import Row, read_rows
 from rl_train_slime.scoring.settings import check_against, grading_recipe
 from rl_train_slime.scoring.summary import Summary

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from rl_train_slime.checkpoints.locations import latest_local_save
 from rl_train_slime.engines.machine import gpu_count
 from rl_train_slime.engines.plan import Plan
 from rl_train_slime.recipes import Recipe
@@ -49,7 +50,4 @@ def checkpoint_folder(recipe: Recipe, run: RunDir, step: int) -> Path:
 
 
 def saved_step(recipe: Recipe, run: RunDir) -> int:
-    """The last step with a whole checkpoint. The trainer's state is the last file that it writes."""
-    states = run.checkpoints.glob("checkpoint-*/trainer_state.json")
-    numbers = [state.parent.name.removeprefix("checkpoint-") for state in states if state.stat().st_size]
-    return max((int(number) for number in numbers if number.isdigit()), default=0) // recipe.train.optimizer_steps
+    return latest_local_save(run.checkpoints) // recipe.train.optimizer_steps

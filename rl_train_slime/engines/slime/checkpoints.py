@@ -1,12 +1,14 @@
-"""Which Megatron checkpoints exist, and whether they are whole."""
+"""Which Megatron checkpoint a run starts from."""
 
+import shlex
 from pathlib import Path
 
+from rl_train_slime.checkpoints.locations import TRACKER, latest_iteration
 from rl_train_slime.errors import UserError
+from rl_train_slime.models.architecture import Architecture
+from rl_train_slime.models.source import ModelSource
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.runs import RunDir
-
-TRACKER = "latest_checkpointed_iteration.txt"
 
 
 def converted_checkpoint(recipe: Recipe) -> Path | None:
@@ -16,19 +18,18 @@ def converted_checkpoint(recipe: Recipe) -> Path | None:
     return folder if folder.exists() else None
 
 
-def latest_iteration(root: Path) -> int | None:
-    """The rollout that the tracker file names, or None for a release. Its folder must be whole."""
+def converted_problems(recipe: Recipe, model: ModelSource, architecture: Architecture) -> list[str]:
+    converted = converted_checkpoint(recipe)
+    if converted is None:
+        return []
+    from rl_train_slime.checkpoints.belonging import require_checkpoint_of  # numpy would slow every other plan.
+
     try:
-        name = (root / TRACKER).read_text(encoding="utf-8", errors="replace").strip()
-    except OSError:
-        raise UserError(f"{root} is not a torch_dist checkpoint: it has no {TRACKER}.") from None
-    iteration = int(name) if name.isdecimal() else None
-    if iteration is None and name != "release":
-        raise UserError(f"{root / TRACKER} should hold 'release' or a step, not {name[:40]!r}.")
-    folder = root / (name if iteration is None else f"iter_{iteration:07d}")
-    if not (folder / ".metadata").is_file() or not any(folder.glob("*.distcp")):
-        raise UserError(f"The checkpoint {folder} is incomplete: it needs .metadata and its .distcp files.")
-    return iteration
+        require_checkpoint_of(converted, model, architecture)
+    except (UserError, OSError) as error:
+        remedy = shlex.join(["rl-train", "convert", "--hf-checkpoint", model.name, "--save", str(converted), "--force"])
+        return [f"{error}\nRun `{remedy}`, or set model.converted= to use the Hugging Face weights."]
+    return []
 
 
 def saved_step(recipe: Recipe, run: RunDir) -> int:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from rl_train_slime.engines.slime import exclusion
 from rl_train_slime.engines.slime.checkpoints import converted_checkpoint, saved_step
-from rl_train_slime.engines.slime.model_flags import model_flags
 from rl_train_slime.models.architecture import Architecture
+from rl_train_slime.models.megatron_flags import model_flags
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.recipes.schema import FlagValue
 from rl_train_slime.rewards.catalogue import MODEL_REWARD

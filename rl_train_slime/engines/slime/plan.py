@@ -1,9 +1,10 @@
 """Plan a run on slime."""
 
+from rl_train_slime.checkpoints.locations import latest_iteration
 from rl_train_slime.engines.plan import Cluster, Plan
 from rl_train_slime.engines.slime import layout
 from rl_train_slime.engines.slime.checkouts import slime_home
-from rl_train_slime.engines.slime.checkpoints import converted_checkpoint, latest_iteration, saved_step
+from rl_train_slime.engines.slime.checkpoints import converted_checkpoint, converted_problems, saved_step
 from rl_train_slime.engines.slime.environment import trainer_variables
 from rl_train_slime.engines.slime.flag_table import FlagTable, flag_problems, recorded_table, render
 from rl_train_slime.engines.slime.flags import recipe_flags
@@ -24,9 +25,10 @@ ANY_FREE_PORT = ("dashboard-agent-listen-port", "min-worker-port", "max-worker-p
 def problems(recipe: Recipe, model: ModelSource, table: FlagTable | None = None) -> list[str]:
     """All that is wrong with the launch, whatever the machine."""
     table = table or recorded_table()
-    found = layout.gpu_problems(recipe) + _converted_problems(recipe)
+    found = layout.gpu_problems(recipe)
     try:
-        found += layout.model_problems(recipe, read_architecture(model.config, model.name))
+        architecture = read_architecture(model.config, model.name)
+        found += layout.model_problems(recipe, architecture) + converted_problems(recipe, model, architecture)
         flags, refused = _flags(recipe, model, table)
     except UserError as error:
         return [*found, str(error)]
@@ -51,15 +53,6 @@ def make_plan(recipe: Recipe, model: ModelSource, python: str) -> Plan:
 
 def _flags(recipe: Recipe, model: ModelSource, table: FlagTable) -> tuple[dict[str, FlagValue], list[str]]:
     return merge(recipe_flags(recipe, read_architecture(model.config, model.name), model.location), recipe, table)
-
-
-def _converted_problems(recipe: Recipe) -> list[str]:
-    try:
-        if converted := converted_checkpoint(recipe):
-            latest_iteration(converted)
-    except UserError as error:
-        return [f"{error} Convert it again, or set model.converted= to use the Hugging Face weights."]
-    return []
 
 
 def _resume_samples_reference(recipe: Recipe) -> bool:
@@ -101,7 +94,9 @@ def _notes(recipe: Recipe, model: ModelSource) -> list[str]:
     if step := saved_step(recipe, RunDir(recipe.run_dir)):
         notes.append(f"Resumes from its checkpoint after step {step}.")
     elif converted := converted_checkpoint(recipe):
-        notes.append(f"Starts from the converted checkpoint in {converted}.")
+        iteration = latest_iteration(converted)
+        trained = f" It is iteration {iteration} of a run, so only its architecture was compared with the model's."
+        notes.append(f"Starts from the converted checkpoint in {converted}.{'' if iteration is None else trained}")
     else:
         absent = f", since {recipe.model.converted} does not exist" if recipe.model.converted else ""
         notes.append(f"Starts from the Hugging Face weights{absent}.")

@@ -81,7 +81,8 @@ def test_the_converted_checkpoint_is_used_only_if_it_is_there(tmp_path):
     with pytest.raises(UserError, match="not a torch_dist checkpoint"):
         plan()
     write_megatron_checkpoint(tmp_path / "ckpt/glm4-release")
-    assert flags()["ref-load"] == str(tmp_path / "ckpt/glm4-release")
+    with pytest.raises(UserError, match="metadata is damaged"):
+        plan()
     (tmp_path / "ckpt/glm4-release/release/.metadata").unlink()
     with pytest.raises(UserError, match="incomplete"):
         plan()

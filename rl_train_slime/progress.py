@@ -1,6 +1,7 @@
 """Progress on stderr: a bar on a terminal, and a line now and then in a log."""
 
 import contextlib
+import math
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -14,35 +15,43 @@ LONGEST_SILENCE_SECONDS = 300.0
 
 
 @contextlib.contextmanager
-def progress(total: int | None) -> Iterator[Callable[[], None]]:
-    """Gives the function to call after each row. A pipe has no total."""
+def progress(total: int | None, unit: str = "rows") -> Iterator[Callable[..., None]]:
+    """Gives the function to call after each row, or with each amount done. A pipe has no total."""
     console = Console(stderr=True)
     if not (sys.stderr.isatty() and console.is_interactive):
-        yield _Lines(total).advance
+        yield _Lines(total, unit).advance
         return
     clock = TimeElapsedColumn() if total is None else TimeRemainingColumn()
-    with Progress(BarColumn(), MofNCompleteColumn(), clock, console=console, transient=True) as bar:
+    with Progress(BarColumn(), MofNCompleteColumn(), unit, clock, console=console, transient=True) as bar:
         task = bar.add_task("", total=total)
-        yield lambda: bar.advance(task)
+        yield lambda amount=1: bar.advance(task, amount)
+
+
+@contextlib.contextmanager
+def byte_progress(action: str, total: int) -> Iterator[Callable[[int], None]]:
+    megabytes = math.ceil(total / 1e6)
+    print(f"{action} {megabytes:,} MB...", file=sys.stderr)
+    with progress(megabytes, "MB") as advance:
+        yield lambda size: advance(size / 1e6)
 
 
 class _Lines:
     """The gap between lines doubles, so a short job shows life and a long one does not fill its log."""
 
-    def __init__(self, total: int | None) -> None:
-        self._total, self._done = total, 0
+    def __init__(self, total: int | None, unit: str) -> None:
+        self._total, self._unit, self._done = total, unit, 0.0
         self._started = time.monotonic()
         self._due = FIRST_LINE_SECONDS
 
-    def advance(self) -> None:
-        self._done += 1
+    def advance(self, amount: float = 1) -> None:
+        self._done += amount
         elapsed = time.monotonic() - self._started
-        if elapsed <= self._due:
+        if elapsed <= self._due or not self._done:
             return
         self._due = elapsed + min(elapsed, LONGEST_SILENCE_SECONDS)
         rate = self._done / elapsed
-        line = f"{self._done:,} rows, {rate:,.1f} a second"
+        line = f"{self._done:,.0f} {self._unit}, {rate:,.1f} a second"
         if self._total:
             left = timedelta(seconds=round(max(0, self._total - self._done) / rate))
-            line = f"{self._done:,} of {self._total:,} rows, {rate:,.1f} a second, about {left} left"
+            line = f"{self._done:,.0f} of {self._total:,} {self._unit}, {rate:,.1f} a second, about {left} left"
         print(line, file=sys.stderr)

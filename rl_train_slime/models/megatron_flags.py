@@ -3,12 +3,12 @@
 import math
 
 from rl_train_slime.models.architecture import Architecture
-from rl_train_slime.recipes.schema import FlagValue
 
+ModelFlag = bool | int | float | str | list[int | float | str]
 MEGATRON_VOCABULARY_MULTIPLE = 128
 
 
-def model_flags(model: Architecture, tp: int) -> dict[str, FlagValue]:
+def model_flags(model: Architecture, tp: int) -> dict[str, ModelFlag]:
     """False marks a flag that this model must not get."""
     family = model.family
     return {

@@ -1,6 +1,6 @@
 import pytest
 
-from rl_train_slime.scoring import progress
+from rl_train_slime import progress
 
 
 @pytest.mark.parametrize(("total", "start"), [(3, "1 of 3 rows, "), (None, "1 rows, ")])

@@ -1,0 +1,97 @@
+"""Read and write a model's safetensors files, a block at a time."""
+
+import contextlib
+import itertools
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from rl_train_slime.checkpoints.blocks import Advance, Block, Output, Rows, Source, pieces, read_rows
+from rl_train_slime.errors import UserError, noted_in, refuse_if_any, some_of
+from rl_train_slime.files import write_json
+from rl_train_slime.models.source import ModelSource
+from rl_train_slime.models.tensor_files import INDEX_FILE, SINGLE_FILE, StoredTensor, Tensor, read_header
+
+
+class Safetensors:
+    def __init__(self, folder: Path, names: list[str]) -> None:
+        self.folder = folder
+        self._stored: dict[str, StoredTensor] = {}
+        problems: list[str] = []
+        for name in names:
+            with noted_in(problems):
+                header = read_header(folder / name)
+                if twice := header.keys() & self._stored.keys():
+                    problems.append(f"{name} repeats {some_of(sorted(twice))} from another file.")
+                self._stored |= header
+        refuse_if_any(f"The weights in {folder} cannot be read:", problems)
+        self.tensors = {name: each.tensor for name, each in self._stored.items()}
+
+    @classmethod
+    def of(cls, model: ModelSource) -> "Safetensors":
+        folder, names = Path(model.location), model.weight_files()
+        if (folder / SINGLE_FILE).exists() and SINGLE_FILE not in names:
+            # transformers would load the one, and slime the others.
+            raise UserError(f"{folder} has both {SINGLE_FILE} and the shards of {INDEX_FILE}. Remove the stale one.")
+        if not any(folder.glob("*.safetensors")):
+            raise UserError(
+                f"{folder} has no .safetensors files. For weights in .bin files, load the model in transformers "
+                "and save it again."
+            )
+        return cls(folder, names)
+
+    def read(self, name: str, rows: range) -> Rows:
+        stored, row_bytes = self._stored[name], self.tensors[name].row_bytes
+        return read_rows(stored.file, stored.start + rows.start * row_bytes, len(rows), row_bytes)
+
+    def blocks_of(self, name: str) -> Iterator[Block]:
+        for rows in pieces(range(self.tensors[name].rows), self.tensors[name].row_bytes):
+            yield Block(name, rows, self.read(name, rows))
+
+    def blocks(self) -> Iterator[Block]:
+        return (block for name in self.tensors for block in self.blocks_of(name))
+
+
+def write_shards(folder: Path, source: Source, shard_bytes: int, advance: Advance) -> list[str]:
+    """Returns the files' names."""
+    shards = _shards(source.tensors, shard_bytes)
+    names = [f"model-{number:05d}-of-{len(shards):05d}.safetensors" for number in range(1, len(shards) + 1)]
+    places: dict[str, tuple[str, int]] = {}
+    for file, tensors in zip(names, shards, strict=True):
+        header, starts = _header(tensors)
+        (folder / file).write_bytes(header)
+        places |= {name: (file, len(header) + start) for name, start in starts.items()}
+    # One file is open at a time, since small shards can outnumber a process's descriptors.
+    for file, blocks in itertools.groupby(source.blocks(), lambda block: places[block.name][0]):
+        with contextlib.closing(Output(folder / file)) as output:
+            for name, rows, data in blocks:
+                output.seek(places[name][1] + rows.start * source.tensors[name].row_bytes)
+                advance(output.write(data.reshape(-1).data))
+    size = sum(tensor.nbytes for tensor in source.tensors.values())
+    weight_map = {name: file for name, (file, _) in places.items()}
+    write_json(folder / INDEX_FILE, {"metadata": {"total_size": size}, "weight_map": weight_map})
+    return names
+
+
+def _shards(tensors: Mapping[str, Tensor], limit: int) -> list[dict[str, Tensor]]:
+    shards: list[dict[str, Tensor]] = []
+    size = 0
+    for name, tensor in tensors.items():
+        if not shards or size + tensor.nbytes > limit:
+            shards.append({})
+            size = 0
+        shards[-1][name] = tensor
+        size += tensor.nbytes
+    return shards
+
+
+def _header(tensors: Mapping[str, Tensor]) -> tuple[bytes, dict[str, int]]:
+    """With where each tensor starts after it."""
+    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    starts, end = {}, 0
+    for name, tensor in tensors.items():
+        starts[name], end = end, end + tensor.nbytes
+        entries[name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": [starts[name], end]}
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)  # Readers that map the file need its values aligned.
+    return len(text).to_bytes(8, "little") + text, starts

@@ -1,0 +1,131 @@
+"""Which rows of which Hugging Face tensors make up each of Megatron's weights."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from rl_train_slime.errors import some_of
+from rl_train_slime.models.architecture import Architecture
+
+Shape = tuple[int, ...]
+EMBEDDINGS = "model.embed_tokens.weight"
+OUTPUT = "lm_head.weight"
+LAYERS = "decoder.layers."
+LINEARS = ("self_attention.linear_qkv", "self_attention.linear_proj", "mlp.linear_fc1", "mlp.linear_fc2")
+
+
+@dataclass(frozen=True)
+class Span:
+    name: str
+    rows: range
+
+
+@dataclass(frozen=True)
+class Weight:
+    """One layer's part of a Megatron tensor, whose rows are those of its spans, in order."""
+
+    key: str
+    layer: int | None
+    spans: tuple[Span, ...]
+    row_shape: Shape
+    may_be_padded: bool = False
+
+    @property
+    def rows(self) -> int:
+        return sum(len(span.rows) for span in self.spans)
+
+    def spans_of(self, rows: range) -> Iterator[tuple[Span, range]]:
+        """Each span's part of these rows, and where in the weight that part is."""
+        start = 0
+        for span in self.spans:
+            first, last = max(rows.start, start), min(rows.stop, start + len(span.rows))
+            if first < last:
+                yield Span(span.name, span.rows[first - start : last - start]), range(first, last)
+            start += len(span.rows)
+
+
+def weights_of(model: Architecture) -> list[Weight]:
+    def by_token(key: str, name: str) -> Weight:
+        return Weight(key, None, (Span(name, range(model.vocabulary)),), (model.hidden,), may_be_padded=True)
+
+    return [
+        by_token("embedding.word_embeddings.weight", EMBEDDINGS),
+        *(weight for layer in range(model.layers) for weight in _layer_weights(model, layer)),
+        Weight("decoder.final_layernorm.weight", None, (Span("model.norm.weight", range(model.hidden)),), ()),
+        *([] if model.tied_embeddings else [by_token("output_layer.weight", OUTPUT)]),
+    ]
+
+
+def _layer_weights(model: Architecture, layer: int) -> Iterator[Weight]:
+    def joined(key: str, parts: Mapping[str, int], *row_shape: int, groups: int = 1) -> Weight:
+        """`parts` has the rows that each tensor gives to each group."""
+        spans = tuple(
+            Span(f"model.layers.{layer}.{name}", range(group * rows, (group + 1) * rows))
+            for group in range(groups)
+            for name, rows in parts.items()
+        )
+        return Weight(LAYERS + key, layer, spans, row_shape)
+
+    def qkv(kind: str, *row_shape: int) -> Weight:
+        heads = {"q": model.heads // model.kv_heads, "k": 1, "v": 1}
+        parts = {f"self_attn.{part}_proj.{kind}": count * model.head_dim for part, count in heads.items()}
+        return joined(f"self_attention.linear_qkv.{kind}", parts, *row_shape, groups=model.kv_heads)
+
+    hidden, inner = model.hidden, model.feed_forward
+    yield joined("self_attention.linear_qkv.layer_norm_weight", {"input_layernorm.weight": hidden})
+    yield qkv("weight", hidden)
+    if model.qkv_bias:
+        yield qkv("bias")
+    yield joined("self_attention.linear_proj.weight", {"self_attn.o_proj.weight": hidden}, model.heads * model.head_dim)
+    yield joined("mlp.linear_fc1.layer_norm_weight", {"post_attention_layernorm.weight": hidden})
+    if model.family.joined_gate:
+        yield joined("mlp.linear_fc1.weight", {"mlp.gate_up_proj.weight": 2 * inner}, hidden)
+    else:
+        yield joined("mlp.linear_fc1.weight", {"mlp.gate_proj.weight": inner, "mlp.up_proj.weight": inner}, hidden)
+    yield joined("mlp.linear_fc2.weight", {"mlp.down_proj.weight": hidden}, inner)
+    for module, (name, size) in _separate_norms(model).items():
+        yield joined(f"{module}.weight", {f"{name}.weight": size})
+
+
+def _separate_norms(model: Architecture) -> dict[str, tuple[str, int]]:
+    """A layer's norms that Megatron does not fuse into a linear, each with its Hugging Face name and size."""
+    norms: dict[str, tuple[str, int]] = {}
+    if model.family.qk_norm:
+        norms |= {f"self_attention.{part}_layernorm": (f"self_attn.{part}_norm", model.head_dim) for part in "qk"}
+    if model.family.post_norms:
+        norms |= {name: (name, model.hidden) for name in ("post_self_attn_layernorm", "post_mlp_layernorm")}
+    return norms
+
+
+def hugging_face_shapes(weights: list[Weight]) -> dict[str, Shape]:
+    """A tensor's last span ends at its last row."""
+    return {span.name: (span.rows.stop, *weight.row_shape) for weight in weights for span in weight.spans}
+
+
+def megatron_shapes(weights: list[Weight]) -> dict[str, Shape]:
+    """Layers are stacked, so a key's last weight gives their number."""
+    return {
+        weight.key: (*(() if weight.layer is None else (weight.layer + 1,)), weight.rows, *weight.row_shape)
+        for weight in weights
+    }
+
+
+def extra_state_keys(model: Architecture, *, with_norms: bool = True) -> list[str]:
+    """Megatron crashes without these objects. Only Transformer Engine's norms have one."""
+    modules = [*LINEARS, *(_separate_norms(model) if with_norms else ())]
+    keys = [
+        f"{LAYERS}{module}._extra_state/shard_{n}_{model.layers}" for module in modules for n in range(model.layers)
+    ]
+    return keys + ["decoder.final_layernorm._extra_state/shard_0_1"] * with_norms
+
+
+def shape_problems(found: Mapping[str, Shape], expected: Mapping[str, Shape]) -> list[str]:
+    faults = {
+        "Missing": [name for name in expected if name not in found],
+        "Surplus, and would be dropped": [name for name in found if name not in expected],
+        "Misshapen": [
+            f"{name} is {list(found[name])}, not {list(shape)}"
+            for name, shape in expected.items()
+            if found.get(name, shape) != shape
+        ],
+    }
+    return [f"{fault}: {some_of(names)}." for fault, names in faults.items() if names]

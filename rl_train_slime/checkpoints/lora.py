@@ -1,0 +1,93 @@
+"""A base model's weights with a LoRA adapter added in."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rl_train_slime.checkpoints.blocks import Block, as_float32
+from rl_train_slime.checkpoints.hugging_face import Safetensors
+from rl_train_slime.checkpoints.locations import ADAPTER_CONFIG
+from rl_train_slime.errors import UserError, refuse_if_any, some_of
+from rl_train_slime.models.tensor_files import FLOAT_BYTES, Tensor
+
+ADAPTER_FILE = "adapter_model.safetensors"
+FACTOR_NAME = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
+# With any of these, the merged weight is not the base's plus one scaled product.
+UNSUPPORTED = (
+    *("use_dora", "use_qalora", "rank_pattern", "alpha_pattern", "layer_replication", "target_parameters"),
+    "alora_invocation_tokens",
+)
+
+
+class MergedWeights:
+    """In fp32, as the local engine trains: bf16 would round a short run's whole change away."""
+
+    def __init__(self, folder: Path, config: Mapping[str, Any], base: Safetensors) -> None:
+        self._base, self._adapter = base, Safetensors(folder, [ADAPTER_FILE])
+        self._rank, self._scale = _rank_and_scale(config, folder / ADAPTER_CONFIG)
+        self._transposed = bool(config.get("fan_in_fan_out"))
+        matches = {name: FACTOR_NAME.fullmatch(name) for name in self._adapter.tensors}
+        self._modules = {self._base_name(match[1]): match[1] for match in matches.values() if match}
+        problems = [f"It uses {option}, which cannot be merged here." for option in UNSUPPORTED if config.get(option)]
+        if others := [name for name, match in matches.items() if not match]:
+            problems.append(f"Not LoRA factors, and would be dropped: {some_of(others)}.")
+        if misfits := [module for name, module in self._modules.items() if not self._fits(name, module)]:
+            problems.append(f"Missing a factor, or of another shape than the base's weight: {some_of(misfits)}.")
+        if not matches:
+            problems.append("It has no tensors.")
+        refuse_if_any(f"The adapter in {folder} cannot be merged into {base.folder}:", problems)
+        self.tensors = {
+            name: Tensor.of_floats("F32", tensor.shape) if tensor.dtype in FLOAT_BYTES else tensor
+            for name, tensor in base.tensors.items()
+        }
+
+    def _base_name(self, module: str) -> str:
+        """Some files, such as GPT-2's, leave out the name of the model's body."""
+        name = f"{module}.weight"
+        return name if name in self._base.tensors else name.partition(".")[2]
+
+    def _fits(self, name: str, module: str) -> bool:
+        weight = self._base.tensors.get(name)
+        down, up = (self._adapter.tensors.get(_factor_name(module, factor)) for factor in "AB")
+        if not (weight and down and up) or len(weight.shape) != 2:
+            return False
+        outputs, inputs = weight.shape[::-1] if self._transposed else weight.shape
+        are_floats = all(tensor.dtype in FLOAT_BYTES for tensor in (weight, down, up))
+        return are_floats and (up.shape, down.shape) == ((outputs, self._rank), (self._rank, inputs))
+
+    def blocks(self) -> Iterator[Block]:
+        for name, tensor in self._base.tensors.items():
+            if tensor.dtype not in FLOAT_BYTES:
+                yield from self._base.blocks_of(name)
+                continue
+            factors = self._factors(self._modules[name]) if name in self._modules else None
+            for _, rows, data in self._base.blocks_of(name):
+                values = as_float32(data, tensor.dtype)
+                if factors:
+                    values += factors[0][rows.start : rows.stop] @ factors[1] * np.float32(self._scale)
+                yield Block(name, rows, values.view(np.uint8))
+
+    def _factors(self, module: str) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """Two matrices whose product has the weight's shape."""
+        down, up = (self._read_whole(_factor_name(module, factor)) for factor in "AB")
+        return (down.T, up.T) if self._transposed else (up, down)
+
+    def _read_whole(self, name: str) -> NDArray[np.float32]:
+        tensor = self._adapter.tensors[name]
+        return as_float32(self._adapter.read(name, range(tensor.rows)), tensor.dtype)
+
+
+def _factor_name(module: str, factor: str) -> str:
+    return f"base_model.model.{module}.lora_{factor}.weight"
+
+
+def _rank_and_scale(config: Mapping[str, Any], file: Path) -> tuple[int, float]:
+    match config:
+        case {"peft_type": "LORA", "r": int(rank), "lora_alpha": int(alpha) | float(alpha)} if rank > 0:
+            return rank, alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+    raise UserError(f"{file} does not describe a LoRA adapter: it needs peft_type LORA, r and lora_alpha.")

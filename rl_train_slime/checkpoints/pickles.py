@@ -1,0 +1,169 @@
+"""Pickles as plain data. What a pickle names is never imported, and what it calls is never called."""
+
+import itertools
+import pickle
+import pickletools
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+MAX_BYTES = 128 << 20
+LITERALS = {
+    *("INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "FLOAT", "BINFLOAT"),
+    *("UNICODE", "SHORT_BINUNICODE", "BINUNICODE", "BINUNICODE8", "STRING", "SHORT_BINSTRING", "BINSTRING"),
+    *("SHORT_BINBYTES", "BINBYTES", "BINBYTES8", "BYTEARRAY8"),
+}
+CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
+TUPLE_SIZES = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
+
+
+@dataclass(frozen=True, slots=True)
+class Name:
+    module: str
+    name: str
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Call:
+    """What `function(*arguments)` would return, with the state that it would then be given."""
+
+    function: Any
+    arguments: Any = ()
+    state: Any = None
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Reference:
+    """A persistent id, with which torch points to a tensor's bytes."""
+
+    target: Any
+
+
+def instance(module: str, name: str, state: Any = None) -> Call:
+    """An object that is made without its __init__, as pickle makes most."""
+    return Call(Name(module, name), None, state)
+
+
+def loads(data: bytes) -> Any:
+    """Raises ValueError. Sets come back as lists, and an OrderedDict as a dict."""
+    if len(data) > MAX_BYTES:
+        raise ValueError("it is larger than 128 MiB")
+    machine = _Machine()
+    try:
+        for opcode, argument, _ in pickletools.genops(data):
+            machine.step(opcode.name, argument)
+        return machine.stack.pop()
+    except (LookupError, TypeError, AttributeError, OverflowError):
+        raise ValueError("it is not a valid pickle") from None
+
+
+class _Machine:
+    """pickle's own loader can be kept from imports, but not from allocating gigabytes for one damaged byte."""
+
+    def __init__(self) -> None:
+        self.stack: list[Any] = []
+        self.marks: list[int] = []
+        self.memo: dict[int, Any] = {}
+
+    def step(self, opcode: str, argument: Any) -> None:
+        stack = self.stack
+        match opcode:
+            case "MEMOIZE" | "BINPUT" | "LONG_BINPUT":
+                self.memo[len(self.memo) if argument is None else argument] = stack[-1]
+            case "BINGET" | "LONG_BINGET":
+                stack.append(self.memo[argument])
+            case "MARK":
+                self.marks.append(len(stack))
+            case "APPEND" | "APPENDS" | "ADDITEMS":
+                items = self._take(1 if opcode == "APPEND" else None)
+                if not isinstance(stack[-1], Call):  # What a deque or the like holds is of no use here.
+                    stack[-1].extend(items)
+            case "SETITEM" | "SETITEMS":
+                items = self._take(2 if opcode == "SETITEM" else None)
+                if not isinstance(stack[-1], Call):
+                    stack[-1].update(zip(map(_as_key, items[::2]), items[1::2], strict=True))
+            case "BUILD":
+                state = stack.pop()
+                if isinstance(stack[-1], Call):
+                    stack[-1].state = state
+            case "POP" | "POP_MARK":
+                self._take(1 if opcode == "POP" else None)
+            case "PROTO" | "FRAME" | "STOP":
+                pass
+            case _:
+                stack.append(argument if opcode in LITERALS else self._made(opcode, argument))
+
+    def _made(self, opcode: str, argument: Any) -> Any:
+        match opcode:
+            case "TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3":
+                return tuple(self._take(TUPLE_SIZES.get(opcode)))
+            case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
+                function, arguments, *_ = self._take(3 if opcode == "NEWOBJ_EX" else 2)
+                return {} if function == Name("collections", "OrderedDict") else Call(function, arguments)
+            case "EMPTY_DICT":
+                return {}
+            case "EMPTY_LIST" | "EMPTY_SET":
+                return []
+            case "FROZENSET":
+                return self._take(None)
+            case "GLOBAL" | "STACK_GLOBAL":
+                module, name = self._take(2) if argument is None else argument.split(" ")
+                return Name(module + "", name + "")  # Only text can be added to text.
+            case "BINPERSID":
+                return Reference(self.stack.pop())
+        return CONSTANTS[opcode]
+
+    def _take(self, count: int | None) -> list[Any]:
+        """The last `count` values, or all since the last mark."""
+        start = self.marks.pop() if count is None else len(self.stack) - count
+        taken, self.stack[start:] = self.stack[start:], []
+        return taken
+
+
+def _as_key(key: Any) -> Any:
+    """Hashing a nested tuple could take for ever or overflow the stack."""
+    return Reference(key) if isinstance(key, tuple) else key
+
+
+def dumps(value: Any) -> bytes:
+    """In protocol 2, the only one that torch.load reads with weights_only."""
+    return b"".join([pickle.PROTO, b"\x02", *_written(value), pickle.STOP])
+
+
+def _written(value: Any) -> Iterator[bytes]:
+    match value:
+        case None | bool():
+            yield {None: pickle.NONE, True: pickle.NEWTRUE, False: pickle.NEWFALSE}[value]
+        case int():
+            size = value.bit_length() // 8 + 1
+            yield pickle.LONG1 + bytes([size]) + value.to_bytes(size, "little", signed=True)
+        case float():
+            yield pickle.BINFLOAT + struct.pack(">d", value)
+        case str():
+            text = value.encode(errors="surrogatepass")
+            yield pickle.BINUNICODE + struct.pack("<I", len(text)) + text
+        case tuple():
+            yield from _between(pickle.MARK, value, pickle.TUPLE)
+        case list():
+            yield from _between(pickle.EMPTY_LIST + pickle.MARK, value, pickle.APPENDS)
+        case dict():
+            items = itertools.chain.from_iterable(value.items())
+            yield from _between(pickle.EMPTY_DICT + pickle.MARK, items, pickle.SETITEMS)
+        case Name(module, name):
+            yield pickle.GLOBAL + f"{module}\n{name}\n".encode()
+        case Reference(target):
+            yield from _between(b"", [target], pickle.BINPERSID)
+        case Call(function, arguments, state):
+            yield from _between(b"", [function, arguments or ()], pickle.NEWOBJ if arguments is None else pickle.REDUCE)
+            if state is not None:
+                yield from _between(b"", [state], pickle.BUILD)
+        case _:
+            raise TypeError(f"A {type(value).__name__} cannot be written.")
+
+
+def _between(before: bytes, values: Any, after: bytes) -> Iterator[bytes]:
+    yield before
+    for value in values:
+        yield from _written(value)
+    yield after

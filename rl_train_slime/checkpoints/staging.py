@@ -1,0 +1,166 @@
+"""Write a folder beside its target, and rename it into place once it is whole and on the disk."""
+
+import contextlib
+import ctypes
+import errno
+import fcntl
+import hashlib
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from rl_train_slime.checkpoints.blocks import release_cache
+from rl_train_slime.checkpoints.locations import RELEASE, TRACKER
+from rl_train_slime.errors import UserError, some_of
+from rl_train_slime.files import nearest_existing
+from rl_train_slime.models.source import TEMPLATES_FOLDER
+
+# Nothing loads a folder without one of these. So they are written last, and removed first.
+MARKERS = (TRACKER, "config.json")
+# The only folders that a converted checkpoint or a downloaded model has.
+OWN_FOLDERS = (RELEASE, TEMPLATES_FOLDER, ".cache")
+# For headers and indexes.
+SPARE_SHARE = 0.001
+CURRENT_FOLDER, RENAME_EXCHANGE = -100, 2
+GB = 10**9
+
+
+@dataclass(frozen=True)
+class Target:
+    path: Path
+    force: bool
+
+    @classmethod
+    def checked(cls, path: Path, force: bool, inputs: Iterable[Path]) -> "Target":
+        target = cls(Path(os.path.realpath(path)), force)
+        for kept in (*inputs, Path.cwd()):
+            if kept.resolve().is_relative_to(target.path):
+                raise UserError(f"Writing {path} would replace {kept}, which is in use. Choose another folder.")
+        if os.path.ismount(target.path):
+            raise UserError(f"{path} is a mount point, which no rename can replace. Choose a folder inside it.")
+        parent = nearest_existing(target.path.parent)
+        if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
+            raise UserError(f"{path} cannot be made, because {parent} is not a folder that you can write to.")
+        target._require_replaceable()
+        return target
+
+    def _require_replaceable(self) -> None:
+        if not os.path.lexists(self.path):
+            return
+        if not self.path.is_dir():
+            raise UserError(f"{self.path} exists, and is not a folder. Choose another name.")
+        entries = sorted(self.path.iterdir())
+        if others := [each.name for each in entries if each.is_dir() and each.name not in OWN_FOLDERS]:
+            raise UserError(
+                f"{self.path} already exists and holds other folders ({some_of(others)}), which not even --force "
+                "deletes. Choose another folder."
+            )
+        if entries and not self.force:
+            raise UserError(f"{self.path} already exists. Add --force to replace it, or choose another folder.")
+
+    def require_space(self, size: int) -> None:
+        folder = nearest_existing(self.path.parent)
+        needed, free = size * (1 + SPARE_SHARE), shutil.disk_usage(folder).free
+        if needed > free:
+            raise UserError(
+                f"{self.path} needs {needed / GB:.3g} GB of disk space, and {folder} has {free / GB:.3g} GB free. "
+                "Make room, or choose another disk."
+            )
+
+    @contextlib.contextmanager
+    def staged(self) -> Iterator[Path]:
+        """An empty folder, which replaces the target if the block ends well."""
+        digest = hashlib.sha256(os.fsencode(self.path.name)).hexdigest()[:8]
+        work = self.path.with_name(f".{self.path.name[:48]}.{digest}.partial")
+        with _locked(work, self.path):
+            try:
+                self._clear(work)  # What a killed attempt left.
+                self._require_replaceable()
+                (work / "new").mkdir()
+                yield work / "new"
+                sync(work / "new")
+                self._publish(work)
+            except OSError as error:
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                    raise
+                raise UserError(
+                    f"{self.path} could not be written, and is as it was: {error.strerror}. "
+                    "Make room, or choose another disk."
+                ) from None
+            finally:
+                self._clear(work)
+        _sync_one(self.path.parent)
+
+    def _publish(self, work: Path) -> None:
+        self._require_replaceable()
+        if self.force and self.path.exists():
+            if _exchange(work / "new", self.path):
+                return
+            self.path.rename(work / "old")
+        (work / "new").rename(self.path)
+
+    def _clear(self, work: Path) -> None:
+        if (work / "old").exists() and not self.path.exists():  # Stopped between the two renames.
+            (work / "old").rename(self.path)
+        if (work / "old").exists():  # Under another name, so that half of it is never put back.
+            _remove(work / "new")
+            (work / "old").rename(work / "new")
+        _remove(work / "new")
+
+
+def _remove(folder: Path) -> None:
+    if folder.exists():
+        for marker in MARKERS:
+            (folder / marker).unlink(missing_ok=True)
+        shutil.rmtree(folder)
+
+
+@contextlib.contextmanager
+def _locked(work: Path, target: Path) -> Iterator[None]:
+    work.mkdir(parents=True, exist_ok=True)
+    file = work / "lock"
+    with file.open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # Its last holder may have removed it since we opened it.
+            is_ours = os.path.samestat(os.fstat(lock.fileno()), file.stat())
+        except (BlockingIOError, FileNotFoundError):
+            is_ours = False
+        except OSError:  # Some cluster file systems have no locks.
+            is_ours = True
+        if not is_ours:
+            raise UserError(f"Another process is writing {target}. Wait for it, or choose another folder.")
+        try:
+            yield
+        finally:
+            file.unlink()
+            lock.close()  # NFS keeps a stand-in for a file that is still open.
+            with contextlib.suppress(OSError):
+                work.rmdir()
+
+
+def _exchange(one: Path, other: Path) -> bool:
+    """Swap two folders in one step, where the kernel and the file system can."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    paths = (CURRENT_FOLDER, os.fsencode(one), CURRENT_FOLDER, os.fsencode(other))
+    return rename is not None and rename(*paths, RENAME_EXCHANGE) == 0
+
+
+def sync(folder: Path) -> None:
+    """Afterwards the files are on the disk, and a read comes from there and not from the cache."""
+    for path in (*folder.rglob("*"), folder):
+        _sync_one(path)
+
+
+def _sync_one(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+        release_cache(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some mounts cannot sync a folder.
+            raise
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,161 @@
+"""What torch.save writes: a zip archive of one pickle, and of its tensors' bytes."""
+
+import contextlib
+import io
+import math
+import operator
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import IO, Any, cast
+
+from rl_train_slime.checkpoints import pickles
+from rl_train_slime.checkpoints.blocks import Output, Rows, read_rows
+from rl_train_slime.checkpoints.pickles import Call, Name, Reference
+from rl_train_slime.errors import UserError
+from rl_train_slime.models.tensor_files import FLOAT_BYTES, Tensor
+
+STORAGES = {"BF16": "BFloat16Storage", "F16": "HalfStorage", "F32": "FloatStorage", "U8": "ByteStorage"}
+REBUILD = Name("torch._utils", "_rebuild_tensor_v2")
+# A zip member's own header, up to the lengths of the name and the padding that follow it.
+MEMBER_HEADER = struct.Struct("<26xHH")
+# What picking apart a pickle or an archive of the wrong form can raise.
+MALFORMED = (
+    *(ValueError, LookupError, TypeError, AttributeError, OverflowError, EOFError, RuntimeError),
+    *(struct.error, zipfile.BadZipFile),
+)
+
+
+@dataclass(frozen=True)
+class Place:
+    """An archive, which may be one of many in its file."""
+
+    file: Path
+    start: int
+    length: int
+
+
+def pickled_tensor(dtype: str, shape: tuple[int, ...]) -> Call:
+    storage = Reference(("storage", Name("torch", STORAGES[dtype]), "0", "cpu", math.prod(shape)))
+    return Call(REBUILD, (storage, 0, shape, _strides(shape), False, Call(Name("collections", "OrderedDict"))))
+
+
+def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def write_archive(output: Output, value: Any, tensor_bytes: Iterable[Rows] | None = None) -> None:
+    """`value` may hold one tensor."""
+    # Given no way to seek, zipfile counts positions from the archive's own start, as torch will.
+    stream = SimpleNamespace(write=output.write, flush=lambda: None)
+    with zipfile.ZipFile(cast(IO[bytes], stream), "w") as archive:
+        for name, content in (("data.pkl", pickles.dumps(value)), ("byteorder", b"little"), ("version", b"3\n")):
+            archive.writestr(zipfile.ZipInfo(f"archive/{name}"), content)
+        if tensor_bytes is not None:
+            with archive.open(zipfile.ZipInfo("archive/data/0"), "w") as member:
+                for data in tensor_bytes:
+                    member.write(data.reshape(-1).data)
+
+
+def read_object(place: Place) -> Any:
+    """Raises one of MALFORMED."""
+    with _opened(place) as (archive, _):
+        return _unpickled(archive)
+
+
+class StoredChunk:
+    """One tensor of an archive. Its checksum is compared once all of it has been read, in order."""
+
+    def __init__(self, place: Place, tensor: Tensor, key: str) -> None:
+        self._file, self._key = place.file, key
+        try:
+            with _opened(place) as (archive, stream):
+                member, self._skipped = _find_bytes(archive, tensor)
+                stream.seek(member.header_offset)
+                header_bytes = MEMBER_HEADER.size + sum(MEMBER_HEADER.unpack(stream.read(MEMBER_HEADER.size)))
+            if member.header_offset + header_bytes + member.file_size > place.length:
+                raise ValueError("its bytes run past its end")
+        except MALFORMED as error:
+            raise self._damaged(str(error)) from None
+        self._start = place.start + member.header_offset + header_bytes
+        self._size, self._expected = member.file_size, member.CRC
+        self._checked = self._checksum = 0
+
+    def read(self, rows: range, row_bytes: int) -> Rows:
+        offset = self._skipped + rows.start * row_bytes
+        data = read_rows(self._file, self._start + offset, len(rows), row_bytes)
+        # torch can be told to write no checksums, and then writes 0.
+        if self._expected and offset == self._checked:
+            self._checked += data.nbytes
+            self._checksum = zlib.crc32(data.data, self._checksum)
+            if self._checked == self._size and self._checksum != self._expected:
+                raise self._damaged("its checksum does not match")
+        return data
+
+    def _damaged(self, reason: str) -> UserError:
+        return UserError(f"{self._key} is damaged in {self._file}: {reason}.")
+
+
+def _find_bytes(archive: zipfile.ZipFile, tensor: Tensor) -> tuple[zipfile.ZipInfo, int]:
+    """The member that holds the tensor, and the number of bytes in it before the tensor's."""
+    saved = _unpickled(archive)
+    storage, offset, shape, strides, *_ = saved.arguments
+    _, kind, storage_name, *_ = storage.target
+    if (saved.function, kind, shape) != (REBUILD, Name("torch", STORAGES[tensor.dtype]), tensor.shape):
+        raise ValueError("it is not the tensor that .metadata describes")
+    if any(size > 1 and stride != step for size, stride, step in zip(shape, strides, _strides(shape), strict=True)):
+        raise ValueError("its values are not stored row by row")
+    member = _member(archive, "data/" + storage_name)
+    skipped = operator.index(offset) * FLOAT_BYTES[tensor.dtype]
+    if not 0 <= skipped <= member.file_size - tensor.nbytes:
+        raise ValueError("it has too few bytes")
+    return member, skipped
+
+
+def _unpickled(archive: zipfile.ZipFile) -> Any:
+    with archive.open(_member(archive, "data.pkl")) as member:
+        return pickles.loads(member.read(pickles.MAX_BYTES + 1))
+
+
+def _member(archive: zipfile.ZipFile, name: str) -> zipfile.ZipInfo:
+    folder = archive.namelist()[0].partition("/")[0]
+    member = archive.getinfo(f"{folder}/{name}")
+    if member.compress_type != zipfile.ZIP_STORED:
+        raise ValueError("it is compressed")
+    return member
+
+
+@contextlib.contextmanager
+def _opened(place: Place) -> Iterator[tuple[zipfile.ZipFile, IO[bytes]]]:
+    with place.file.open("rb") as file:
+        stream = cast(IO[bytes], _Window(file, place))
+        with zipfile.ZipFile(stream) as archive:
+            yield archive, stream
+
+
+class _Window(io.RawIOBase):
+    """Part of a file, as if it were the whole."""
+
+    def __init__(self, file: IO[bytes], place: Place) -> None:
+        self._file, self._place, self._position = file, place, 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._place.length)[whence]
+        if not 0 <= position <= self._place.length:
+            raise ValueError("it is not a whole archive")
+        self._position = position
+        return position
+
+    def read(self, size: int = -1) -> bytes:
+        left = self._place.length - self._position
+        self._file.seek(self._place.start + self._position)
+        data = self._file.read(left if size < 0 else min(size, left))
+        self._position += len(data)
+        return data
