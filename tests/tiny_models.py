@@ -3,7 +3,7 @@
 import json
 import shutil
 
-from support import LLAMA3_ROPE
+from support import LLAMA3_ROPE, write_model
 
 from rl_train_slime.checkpoints.convert import convert_model
 from rl_train_slime.checkpoints.export import export_model
@@ -44,6 +44,22 @@ def make_model(folder, config, dtype="float32", shard_size="50KB"):
         torch.nn.init.normal_(weight, mean=float("norm" in name), std=0.2)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
     (folder / "tokenizer.json").write_text("{}")
+    return folder
+
+
+def hollow_model(folder, config):
+    """Of any size, in no time and no disk space: all its weights are 0."""
+    import torch
+    import transformers
+
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
+    header, end = {}, 0
+    for name, weight in model.named_parameters():
+        header[name] = {"dtype": "BF16", "shape": weight.shape, "data_offsets": [end, end := end + 2 * weight.numel()]}
+    text = json.dumps(header).encode()
+    with (write_model(folder, config) / "model.safetensors").open("wb") as file:
+        file.truncate(file.write(len(text).to_bytes(8, "little") + text) + end)
     return folder
 
 

@@ -46,6 +46,9 @@ def read_rows(file: Path, start: int, rows: int, row_bytes: int) -> Rows:
         stream.seek(start)
         if stream.readinto(data.reshape(-1).data) != data.nbytes:
             raise UserError(f"{file} became shorter while it was being read.")
+        if hasattr(os, "posix_fadvise") and data.nbytes:
+            # The next block is likely to follow, and the disk can fetch it while this one is handled.
+            os.posix_fadvise(stream.fileno(), start + data.nbytes, 2 * data.nbytes, os.POSIX_FADV_WILLNEED)
     return data
 
 
@@ -53,32 +56,3 @@ def as_float32(data: Rows, dtype: str) -> NDArray[np.float32]:
     if dtype == "BF16":  # The upper half of a float32.
         return (data.view("<u2").astype(np.uint32) << 16).view(np.float32)
     return data.view({"F16": "<f2", "F32": "<f4"}[dtype]).astype(np.float32)
-
-
-class Output:
-    """A file whose bytes start on their way to the disk at once, so that the final sync has little to wait for."""
-
-    UNSENT_BYTES = 32 << 20
-
-    def __init__(self, path: Path) -> None:
-        path.touch()
-        self._file = path.open("r+b")
-        self._unsent = 0
-        self.tell, self.seek = self._file.tell, self._file.seek
-
-    def write(self, data: bytes | memoryview) -> int:
-        written = self._file.write(data)
-        self._unsent += written
-        if self._unsent >= self.UNSENT_BYTES:
-            self._unsent = 0
-            release_cache(self._file.fileno())
-        return written
-
-    def close(self) -> None:
-        self._file.close()
-
-
-def release_cache(descriptor: int) -> None:
-    """Start writing the file's new pages, and forget those that are already on the disk."""
-    if hasattr(os, "posix_fadvise"):
-        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)

@@ -6,12 +6,13 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from rl_train_slime.checkpoints.blocks import Advance, Output, Rows, pieces
+from rl_train_slime.checkpoints.blocks import Advance, Rows, pieces
 from rl_train_slime.checkpoints.dist_metadata import Chunk, ChunkedTensor, Metadata, write_metadata
 from rl_train_slime.checkpoints.dist_reader import COMMON_FILE
 from rl_train_slime.checkpoints.hugging_face import Safetensors
 from rl_train_slime.checkpoints.layout import Weight, extra_state_keys, megatron_shapes, weights_of
 from rl_train_slime.checkpoints.megatron_arguments import stored_arguments
+from rl_train_slime.checkpoints.output import Output
 from rl_train_slime.checkpoints.pickles import instance
 from rl_train_slime.checkpoints.torch_archive import Place, pickled_tensor, write_archive
 from rl_train_slime.models.architecture import Architecture
@@ -35,9 +36,9 @@ def write_step(folder: Path, source: Safetensors, model: Architecture, advance: 
     with contextlib.closing(Output(folder / DATA_FILE)) as output:
 
         def append(value: Any, tensor_bytes: Iterable[Rows]) -> Place:
-            start = output.tell()
+            start = output.position
             write_archive(output, value, tensor_bytes)
-            return Place(folder / DATA_FILE, start, output.tell() - start)
+            return Place(folder / DATA_FILE, start, output.position - start)
 
         for key in extra_state_keys(model):
             metadata.objects[key] = append([pickled_tensor("U8", (0,))], [])

@@ -6,7 +6,8 @@ import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from rl_train_slime.checkpoints.blocks import Advance, Block, Output, Rows, Source, pieces, read_rows
+from rl_train_slime.checkpoints.blocks import Advance, Block, Rows, Source, pieces, read_rows
+from rl_train_slime.checkpoints.output import Output
 from rl_train_slime.errors import UserError, noted_in, refuse_if_any, some_of
 from rl_train_slime.files import write_json
 from rl_train_slime.models.source import ModelSource
@@ -65,7 +66,7 @@ def write_shards(folder: Path, source: Source, shard_bytes: int, advance: Advanc
     for file, blocks in itertools.groupby(source.blocks(), lambda block: places[block.name][0]):
         with contextlib.closing(Output(folder / file)) as output:
             for name, rows, data in blocks:
-                output.seek(places[name][1] + rows.start * source.tensors[name].row_bytes)
+                output.position = places[name][1] + rows.start * source.tensors[name].row_bytes
                 advance(output.write(data.reshape(-1).data))
     size = sum(tensor.nbytes for tensor in source.tensors.values())
     weight_map = {name: file for name, (file, _) in places.items()}

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from rl_train_slime.checkpoints.blocks import release_cache
 from rl_train_slime.checkpoints.locations import RELEASE, TRACKER
+from rl_train_slime.checkpoints.output import release_cache
 from rl_train_slime.errors import UserError, some_of
 from rl_train_slime.files import nearest_existing
 from rl_train_slime.models.source import TEMPLATES_FOLDER

@@ -3,13 +3,17 @@
 import json
 import os
 import re
+import sys
 from pathlib import Path
 
 import pytest
 from killing import MIX, run_and_kill_the_server
-from support import CHECKOUT, SMOLLM2, flags_of, read_jsonl, run, succeeded
+from support import CHECKOUT, GLM4, QWEN3, SMOLLM2, flags_of, read_jsonl, run, succeeded
+from tiny_models import assert_same_weights, hollow_model, weights_in
 
-from rl_train_slime.models.source import fetch_model, find_model
+from rl_train_slime.data.rows import read_rows
+from rl_train_slime.models.source import ModelSource, fetch_model, find_model
+from rl_train_slime.rehearsal import stand_in
 from rl_train_slime.rehearsal.environment import rehearsal_python
 
 pytestmark = pytest.mark.slime
@@ -68,6 +72,53 @@ def test_smollm2_earns_real_mixed_rewards(rehearse):
     fetch_model(find_model(SMOLLM2))
     _, rows, _ = rehearse("run-glm4.sh", "test", f"model.path={SMOLLM2}", "train.steps=2")
     assert 0 < sum(row["status/passed"] for row in rows) < len(rows)
+
+
+def tool(name, *arguments):
+    return succeeded(run(sys.executable, CHECKOUT / "tools" / f"convert_{name}.py", *arguments, "--verify"))
+
+
+def assert_trained_from_and_exports(output, flags, converted, model):
+    import torch
+    import transformers
+
+    assert flags["ref-load"] == str(converted)
+    assert f"successfully loaded checkpoint from {converted}" in output
+    assert "will skip" not in output  # All that slime's Megatron says of a missing weight.
+    tool("torch_dist_to_hf", "--input-dir", "r", "--output-dir", "exported")
+    assert_same_weights(Path("exported"), Path("r/hf/1"))
+    before, after = weights_in(model), weights_in(Path("exported"))
+    assert 0 < max((after[name] - weight).abs().max() for name, weight in before.items()) < 0.005
+    tokenizer = transformers.AutoTokenizer.from_pretrained("exported")
+    question = read_rows("bundled:train")[0].prompt
+    prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+    trained = transformers.AutoModelForCausalLM.from_pretrained("exported", dtype=torch.float32)
+    answer = trained.generate(**prompt, max_new_tokens=40, do_sample=False)[0, prompt["input_ids"].shape[1] :]
+    print(reply := tokenizer.decode(answer))
+    assert "</think>" in reply  # Which every reply that it was taught has.
+
+
+SAVING_BOTH_WAYS = ["train.steps=2", "train.lr=1e-4", "slime.save-hf=hf/{rollout_id}"]
+
+
+def test_glm4_starts_from_our_checkpoint_and_exports_as_slime_does(rehearse, tmp_path):
+    model = stand_in.tiny_model(ModelSource("GLM-4", GLM4, None), tmp_path / "tiny")
+    stand_in.build(model, read_rows("bundled:train"), rehearsal_python(), seed=0)
+    tool("hf_to_torch_dist", "--hf-checkpoint", "tiny", "--save", "converted")
+    output, _, flags = rehearse(
+        "run-glm4.sh", "test", "model.path=tiny", "model.converted=converted", *SAVING_BOTH_WAYS
+    )
+    assert flags["tensor-model-parallel-size"] == "2"
+    assert_trained_from_and_exports(output, flags, tmp_path / "converted", model.folder)
+
+
+def test_the_stand_in_for_a_converted_qwen3_is_converted_too(rehearse, tmp_path):
+    hollow_model(tmp_path / "large", QWEN3 | {"num_hidden_layers": 4})
+    tool("hf_to_torch_dist", "--hf-checkpoint", "large", "--save", "converted")
+    settings = ["model.path=large", "model.converted=converted", "parallel.pp=2", "parallel.cp=2"]
+    output, _, flags = rehearse("run-qwen3.sh", "test", *settings, *SAVING_BOTH_WAYS)
+    assert (flags["tensor-model-parallel-size"], flags["pipeline-model-parallel-size"]) == ("2", "2")
+    assert_trained_from_and_exports(output, flags, tmp_path / "r/tiny-model-converted", Path("r/tiny-model"))
 
 
 def assert_rewarded_by_the_real_server(output, rows):
