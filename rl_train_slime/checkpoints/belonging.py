@@ -11,7 +11,7 @@ from rl_train_slime.checkpoints.locations import latest_iteration, step_folder
 from rl_train_slime.checkpoints.origin import Origin, read_origin
 from rl_train_slime.errors import UserError, some_of
 from rl_train_slime.models.architecture import Architecture
-from rl_train_slime.models.source import ModelSource
+from rl_train_slime.models.source import ModelSource, read_json
 
 
 def require_checkpoint_of(root: Path, model: ModelSource, architecture: Architecture) -> None:
@@ -28,8 +28,9 @@ def _whole_weights(checkpoint: DistCheckpoint, model: ModelSource, architecture:
     weights = DistWeights(checkpoint, architecture, model.name)
     needed = extra_state_keys(architecture, with_norms=False)
     missing = [key for key in needed if key not in checkpoint.metadata.objects]
-    if not (checkpoint.folder / BACKENDS_FILE).is_file():
-        missing.append(BACKENDS_FILE)
+    backends = checkpoint.folder / BACKENDS_FILE
+    if not backends.exists() or read_json(backends).get("sharded_backend") != "torch_dist":
+        missing.append(f"a {BACKENDS_FILE} that names torch_dist")
     if missing:
         raise UserError(f"The checkpoint {checkpoint.folder} is incomplete: it lacks {some_of(missing)}.")
     return weights

@@ -1,5 +1,6 @@
 """The `.metadata` file of torch.distributed.checkpoint: which chunks each tensor has, and where each is."""
 
+import os
 import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -41,7 +42,7 @@ class Metadata:
 def read_metadata(folder: Path) -> Metadata:
     """Without the optimizer's entries."""
     with (folder / METADATA).open("rb") as file:
-        data = file.read(pickles.MAX_BYTES + 1)
+        data = file.read(min(os.fstat(file.fileno()).st_size, pickles.MAX_BYTES + 1))
     try:
         return _understood(pickles.loads(data).state, folder)
     except MALFORMED as error:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from rl_train_slime.checkpoints.megatron_arguments import same_setting
-from rl_train_slime.engines.slime.flag_table import recorded_table, words
+from rl_train_slime.engines.slime.flag_table import flag_problems, recorded_table, words
 from rl_train_slime.errors import did_you_mean, refuse_if_any
 from rl_train_slime.models.architecture import LLAMA3_SCALING, Architecture
 from rl_train_slime.models.megatron_flags import ModelFlag, model_flags
@@ -62,7 +62,7 @@ def _parsed(arguments: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
 
 def _problem(name: str, given: list[str], expected: dict[str, ModelFlag]) -> str | None:
     if name in WITHOUT_EFFECT:
-        return None
+        return next(iter(flag_problems({name: [*given]}, recorded_table())), None)
     if not name:
         return f"'{' '.join(given)}' follows no flag."
     shown = " ".join([f"--{name}", *given])

@@ -70,7 +70,10 @@ def test_a_resumed_run_ends_like_an_unbroken_one(tiny_model, tmp_path):
     assert all(tensor.equal(unbroken[name]) for name, tensor in weights("r/model").items())
 
 
-def test_lora_with_a_kl_term_and_wandb(tiny_model, monkeypatch, tmp_path):
+def test_lora_with_a_kl_term_and_wandb_and_its_export(tiny_model, monkeypatch, tmp_path):
+    import peft
+    import torch
+    import transformers
     from safetensors.torch import load_file
 
     for name, value in {"WANDB_API_KEY": "k" * 40, "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}.items():
@@ -80,6 +83,12 @@ def test_lora_with_a_kl_term_and_wandb(tiny_model, monkeypatch, tmp_path):
     adapter = load_file("r/model/adapter_model.safetensors")
     assert any(tensor.any() for name, tensor in adapter.items() if "lora_B" in name)
     assert list(tmp_path.glob("r/wandb/offline-run-*"))
+    succeeded(run(*RL_TRAIN, "export", "--input-dir", "r", "--output-dir", "merged", "--verify"))
+    base = transformers.AutoModelForCausalLM.from_pretrained(tiny_model, dtype=torch.float32)
+    expected = peft.PeftModel.from_pretrained(base, "r/model").merge_and_unload().state_dict()
+    merged = transformers.AutoModelForCausalLM.from_pretrained("merged").state_dict()
+    torch.testing.assert_close(merged, expected, rtol=0, atol=1e-7)
+    assert transformers.AutoTokenizer.from_pretrained("merged").chat_template
 
 
 def test_two_processes_share_a_step(tiny_model, loopback_only, monkeypatch, tmp_path):

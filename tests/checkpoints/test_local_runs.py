@@ -1,0 +1,85 @@
+"""Exporting what the local engine saves. tests/engines/local has the same for a real run."""
+
+import json
+import shutil
+
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from tiny_models import CONFIGS, assert_same_weights, edited_copy, export, make_model
+
+from rl_train_slime.errors import UserError
+
+TOKENS = torch.arange(3, 40)[None]
+GPT2 = {"model_type": "gpt2", "n_layer": 2, "n_embd": 32, "n_head": 2, "vocab_size": 250}
+
+
+def load(folder, **options):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+
+
+def save_adapter(base, folder, **options):
+    torch.manual_seed(1)
+    settings = peft.LoraConfig(r=4, lora_alpha=12, target_modules="all-linear", init_lora_weights=False, **options)
+    model = peft.get_peft_model(load(base, dtype=torch.float32), settings).eval()
+    model.save_pretrained(folder)
+    return model
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.parametrize(
+    ("config", "dtype", "options"),
+    [
+        (CONFIGS["glm4"], "bfloat16", {}),
+        (CONFIGS["qwen3"], "float16", {"use_rslora": True}),
+        (GPT2, "float32", {}),  # Its weights are stored transposed.
+    ],
+)
+def test_a_merged_model_computes_what_peft_does(config, dtype, options, tmp_path, small_pieces):
+    base = make_model(tmp_path / "base", config, dtype)
+    expected = save_adapter(base, tmp_path / "adapter", **options)(TOKENS).logits
+    merged = export(tmp_path / "adapter", tmp_path / "out", verify=True)
+    assert not list(merged.glob("adapter*"))
+    assert (load(merged)(TOKENS).logits - expected).abs().max() < 1e-4
+    assert (load(base)(TOKENS).logits - expected).abs().max() > 0.1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"use_dora": True}, "use_dora"),
+        ({"alpha_pattern": {"q_proj": 1}}, "alpha_pattern"),
+        ({"bias": "all"}, "dropped"),
+    ],
+)
+def test_an_adapter_that_is_more_than_lora_is_refused(models, tmp_path, options, message):
+    save_adapter(models["qwen2"], tmp_path / "adapter", **options)
+    with pytest.raises(UserError, match=message):
+        export(tmp_path / "adapter", tmp_path / "out")
+
+
+def test_an_adapter_for_another_base_or_with_half_a_pair_is_refused(models, tmp_path):
+    save_adapter(models["qwen2"], tmp_path / "adapter")
+    with pytest.raises(UserError, match=r"another shape than the base's weight: model.layers.0.self_attn.k_proj"):
+        export(tmp_path / "adapter", tmp_path / "out", models["qwen3"])
+    factors = load_file(file := tmp_path / "adapter/adapter_model.safetensors")
+    del factors["base_model.model.model.layers.1.mlp.up_proj.lora_B.weight"]
+    save_file({name: factor.clone() for name, factor in factors.items()}, file)
+    with pytest.raises(UserError, match=r"Missing a factor.*: model.layers.1.mlp.up_proj"):
+        export(tmp_path / "adapter", tmp_path / "out")
+
+
+def test_a_run_gives_its_final_model_or_if_unfinished_its_last_whole_checkpoint(models, tmp_path):
+    run = tmp_path / "run"
+    shutil.copytree(models["llama"], run / "model")
+    for step, family in ((9, "glm4"), (10, "qwen2"), (11, "qwen3")):
+        saved = edited_copy(models[family], run / f"checkpoints/checkpoint-{step}", use_cache=False)
+        (saved / "trainer_state.json").write_text("" if step == 11 else "{}")
+    unfinished = export(run, tmp_path / "unfinished")
+    assert_same_weights(unfinished, models["qwen2"])
+    assert json.loads((unfinished / "config.json").read_text())["use_cache"]
+    assert not (unfinished / "trainer_state.json").exists()
+    (run / "summary.json").write_text("{}")
+    assert_same_weights(export(run, tmp_path / "finished"), models["llama"])
