@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from killing import MIX, run_and_kill_the_server
 from support import CHECKOUT, GLM4, QWEN3, SMOLLM2, flags_of, read_jsonl, run, succeeded
-from tiny_models import assert_same_weights, hollow_model, weights_in
+from tiny_models import bits_of, hollow_model, weights_in
 
 from rl_train_slime.data.rows import read_rows
 from rl_train_slime.models.source import ModelSource, fetch_model, find_model
@@ -86,8 +86,10 @@ def assert_trained_from_and_exports(output, flags, converted, model):
     assert f"successfully loaded checkpoint from {converted}" in output
     assert "will skip" not in output  # All that slime's Megatron says of a missing weight.
     tool("torch_dist_to_hf", "--input-dir", "r", "--output-dir", "exported")
-    assert_same_weights(Path("exported"), Path("r/hf/1"))
-    before, after = weights_in(model), weights_in(Path("exported"))
+    before, after, slimes = weights_in(model), weights_in(Path("exported")), weights_in(Path("r/hf/1"))
+    if "lm_head.weight" not in before:  # With PP, slime writes tied embeddings twice.
+        assert slimes.pop("lm_head.weight").equal(after["model.embed_tokens.weight"])
+    assert bits_of(after) == bits_of(slimes)
     assert 0 < max((after[name] - weight).abs().max() for name, weight in before.items()) < 0.005
     tokenizer = transformers.AutoTokenizer.from_pretrained("exported")
     question = read_rows("bundled:train")[0].prompt
