@@ -5,7 +5,7 @@ import numpy as np
 from rl_train_slime.checkpoints.blocks import Block, Source, as_float32
 from rl_train_slime.checkpoints.hugging_face import Safetensors
 from rl_train_slime.errors import UserError, some_of
-from rl_train_slime.models.tensor_files import FLOAT_BYTES, Tensor
+from rl_train_slime.models.tensor_files import FLOAT_BYTES, Tensor, total_bytes
 from rl_train_slime.progress import byte_progress
 
 # What rounding to bf16 can change, and to the smallest values of fp16.
@@ -15,7 +15,7 @@ RELATIVE_ROUNDING, SMALLEST_STEP = 2**-8, 2**-24
 def verify(source: Source, files: Safetensors) -> None:
     """Every tensor of `source` must be in `files`, bit for bit."""
     different = [name for name, tensor in source.tensors.items() if files.tensors.get(name) != tensor]
-    with byte_progress("Verifying", size_of(source)) as advance:
+    with byte_progress("Verifying", total_bytes(source.tensors)) as advance:
         for name, rows, data in source.blocks():
             if name not in different and not np.array_equal(data, files.read(name, rows)):
                 different.append(name)
@@ -25,10 +25,6 @@ def verify(source: Source, files: Safetensors) -> None:
             f"What was read back differs from the input in {some_of(different)}, so it was not kept. "
             "The input may have changed meanwhile, or the disk may be failing."
         )
-
-
-def size_of(source: Source) -> int:
-    return sum(tensor.nbytes for tensor in source.tensors.values())
 
 
 def is_alike(block: Block, tensor: Tensor, files: Safetensors) -> bool:

@@ -11,7 +11,14 @@ import numpy as np
 
 from rl_train_slime.checkpoints.blocks import Block, Rows, pieces
 from rl_train_slime.checkpoints.dist_metadata import Chunk, ChunkedTensor, read_metadata
-from rl_train_slime.checkpoints.layout import Weight, hugging_face_shapes, megatron_shapes, shape_problems, weights_of
+from rl_train_slime.checkpoints.layout import (
+    Weight,
+    hugging_face_shapes,
+    megatron_shapes,
+    shape_problems,
+    type_problems,
+    weights_of,
+)
 from rl_train_slime.checkpoints.megatron_arguments import argument_problems
 from rl_train_slime.checkpoints.torch_archive import MALFORMED, Place, StoredChunk, read_object
 from rl_train_slime.errors import UserError, refuse_if_any, some_of
@@ -64,10 +71,13 @@ class DistCheckpoint:
 class DistWeights:
     """A checkpoint's weights under their Hugging Face names, once they are known to be exactly this model's set."""
 
-    def __init__(self, checkpoint: DistCheckpoint, model: Architecture, model_name: str) -> None:
+    def __init__(
+        self, checkpoint: DistCheckpoint, model: Architecture, model_name: str, *, same_settings: bool = True
+    ) -> None:
         checkpoint.require_whole_files()
         self._weights, self._stored = weights_of(model), checkpoint.metadata.tensors
-        problems = argument_problems(checkpoint.arguments, model) + self._tensor_problems()
+        other_settings = argument_problems(checkpoint.arguments, model)
+        problems = (other_settings if same_settings else []) + self._tensor_problems()
         refuse_if_any(f"The checkpoint {checkpoint.folder} does not fit {model_name}:", problems)
         self._tiles = {weight: _tiles(self._stored[weight.key], weight.layer) for weight in self._weights}
         if holed := [weight.key for weight in self._weights if not self._is_covered(weight)]:
@@ -81,10 +91,8 @@ class DistWeights:
         for weight in self._weights:
             if weight.may_be_padded and (shape := found.get(weight.key)):
                 found[weight.key] = (min(shape[0], weight.rows), *shape[1:])
-        problems = shape_problems(found, megatron_shapes(self._weights))
-        if odd := [f"{key} is {each.dtype}" for key, each in self._stored.items() if each.dtype not in FLOAT_BYTES]:
-            problems.append(f"Quantized, or not bf16, fp16 or fp32: {some_of(odd)}.")
-        return problems
+        dtypes = {key: tensor.dtype for key, tensor in self._stored.items()}
+        return shape_problems(found, megatron_shapes(self._weights)) + type_problems(dtypes)
 
     def _is_covered(self, weight: Weight) -> bool:
         """Megatron cuts along a grid, so each band of columns must have every row once."""
@@ -114,9 +122,11 @@ class DistWeights:
             reader = self._reader(weight)
             last_parts = {span.name: (span, place) for span, place in weight.spans_of(range(weight.rows))}
             for span, place in last_parts.values():
-                rows = next(pieces(range(len(place) // 2, len(place)), reader.row_bytes, SAMPLE_BYTES))
-                chosen = slice(rows.start, rows.stop)
-                yield Block(span.name, span.rows[chosen], reader.read(place[chosen]))
+                count = max(1, SAMPLE_BYTES // reader.row_bytes)
+                # Special tokens, which a fine-tune may change and nothing else, are at a vocabulary's ends.
+                for start in (len(place) // 2, *((0, max(0, len(place) - count)) if weight.may_be_padded else ())):
+                    chosen = slice(start, start + count)
+                    yield Block(span.name, span.rows[chosen], reader.read(place[chosen]))
 
     def _reader(self, weight: Weight) -> "_Reader":
         return _Reader(weight.key, self._stored[weight.key].dtype, self._extent(weight)[1], self._tiles[weight])

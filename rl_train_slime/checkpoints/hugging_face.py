@@ -11,7 +11,7 @@ from rl_train_slime.checkpoints.output import Output
 from rl_train_slime.errors import UserError, noted_in, refuse_if_any, some_of
 from rl_train_slime.files import write_json
 from rl_train_slime.models.source import ModelSource
-from rl_train_slime.models.tensor_files import INDEX_FILE, SINGLE_FILE, StoredTensor, Tensor, read_header
+from rl_train_slime.models.tensor_files import INDEX_FILE, SINGLE_FILE, StoredTensor, Tensor, read_header, total_bytes
 
 
 class Safetensors:
@@ -39,7 +39,10 @@ class Safetensors:
                 f"{folder} has no .safetensors files. For weights in .bin files, load the model in transformers "
                 "and save it again."
             )
-        return cls(folder, names)
+        files = cls(folder, names)
+        if absent := [name for name in model.weight_map() if name not in files.tensors]:
+            raise UserError(f"The files in {folder} lack {some_of(absent)}, which {INDEX_FILE} lists.")
+        return files
 
     def read(self, name: str, rows: range) -> Rows:
         stored, row_bytes = self._stored[name], self.tensors[name].row_bytes
@@ -68,9 +71,8 @@ def write_shards(folder: Path, source: Source, shard_bytes: int, advance: Advanc
             for name, rows, data in blocks:
                 output.position = places[name][1] + rows.start * source.tensors[name].row_bytes
                 advance(output.write(data.reshape(-1).data))
-    size = sum(tensor.nbytes for tensor in source.tensors.values())
     weight_map = {name: file for name, (file, _) in places.items()}
-    write_json(folder / INDEX_FILE, {"metadata": {"total_size": size}, "weight_map": weight_map})
+    write_json(folder / INDEX_FILE, {"metadata": {"total_size": total_bytes(source.tensors)}, "weight_map": weight_map})
     return names
 
 

@@ -3,10 +3,12 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from rl_train_slime.errors import some_of
+from rl_train_slime.errors import UserError, some_of
 from rl_train_slime.models.architecture import Architecture
+from rl_train_slime.models.tensor_files import FLOAT_BYTES
 
 Shape = tuple[int, ...]
+MAX_LAYERS, MAX_HEADS = 512, 512
 EMBEDDINGS = "model.embed_tokens.weight"
 OUTPUT = "lm_head.weight"
 LAYERS = "decoder.layers."
@@ -44,6 +46,9 @@ class Weight:
 
 
 def weights_of(model: Architecture) -> list[Weight]:
+    if model.layers > MAX_LAYERS or model.heads > MAX_HEADS:
+        raise UserError(f"The model has more than {MAX_LAYERS} layers or {MAX_HEADS} heads. Check its config.json.")
+
     def by_token(key: str, name: str) -> Weight:
         return Weight(key, None, (Span(name, range(model.vocabulary)),), (model.hidden,), may_be_padded=True)
 
@@ -129,3 +134,8 @@ def shape_problems(found: Mapping[str, Shape], expected: Mapping[str, Shape]) ->
         ],
     }
     return [f"{fault}: {some_of(names)}." for fault, names in faults.items() if names]
+
+
+def type_problems(dtypes: Mapping[str, str]) -> list[str]:
+    odd = [f"{name} is {dtype}" for name, dtype in dtypes.items() if dtype not in FLOAT_BYTES]
+    return [f"Quantized, or not bf16, fp16 or fp32: {some_of(odd)}."] if odd else []

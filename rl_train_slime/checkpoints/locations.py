@@ -16,7 +16,9 @@ def latest_iteration(root: Path) -> int | None:
     try:
         name = (root / TRACKER).read_text(encoding="utf-8", errors="replace").strip()
     except OSError:
-        raise UserError(f"{root} is not a torch_dist checkpoint: it has no {TRACKER}.") from None
+        near = [folder for folder in (root.parent, RunDir(root).checkpoints) if (folder / TRACKER).exists()]
+        hint = f" Did you mean {near[0]}?" if near else ""
+        raise UserError(f"{root} is not a torch_dist checkpoint: it has no {TRACKER}.{hint}") from None
     iteration = int(name) if name.isdecimal() and len(name) < 20 else None
     if iteration is None and name != RELEASE:
         raise UserError(f"{root / TRACKER} should hold 'release' or a step, not {name[:40]!r}.")

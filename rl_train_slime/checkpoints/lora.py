@@ -16,12 +16,15 @@ from rl_train_slime.errors import UserError, refuse_if_any, some_of
 from rl_train_slime.models.tensor_files import FLOAT_BYTES, Tensor
 
 ADAPTER_FILE = "adapter_model.safetensors"
+LARGEST_SETTING = 10**9
 FACTOR_NAME = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
 # With any of these, the merged weight is not the base's plus one scaled product.
 UNSUPPORTED = (
     *("use_dora", "use_qalora", "rank_pattern", "alpha_pattern", "layer_replication", "target_parameters"),
     "alora_invocation_tokens",
 )
+# Others, such as PiSSA, also change the base's weights.
+PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal")
 
 
 class MergedWeights:
@@ -33,14 +36,25 @@ class MergedWeights:
         self._transposed = bool(config.get("fan_in_fan_out"))
         matches = {name: FACTOR_NAME.fullmatch(name) for name in self._adapter.tensors}
         self._modules = {self._base_name(match[1]): match[1] for match in matches.values() if match}
-        problems = [f"It uses {option}, which cannot be merged here." for option in UNSUPPORTED if config.get(option)]
-        if others := [name for name, match in matches.items() if not match]:
-            problems.append(f"Not LoRA factors, and would be dropped: {some_of(others)}.")
-        if misfits := [module for name, module in self._modules.items() if not self._fits(name, module)]:
-            problems.append(f"Missing a factor, or of another shape than the base's weight: {some_of(misfits)}.")
-        if not matches:
-            problems.append("It has no tensors.")
-        refuse_if_any(f"The adapter in {folder} cannot be merged into {base.folder}:", problems)
+        options = [option for option in UNSUPPORTED if config.get(option)]
+        if (start := config.get("init_lora_weights")) not in PLAIN_STARTS:
+            options.append(f"init_lora_weights={start}")
+        faults = {
+            "Beyond plain LoRA": options,
+            "Not LoRA factors, and would be dropped": [name for name, match in matches.items() if not match],
+            "Not in the base's files": [module for name, module in self._modules.items() if name not in base.tensors],
+            "Missing a factor, or of another shape than the base's weight": [
+                module
+                for name, module in self._modules.items()
+                if name in base.tensors and not self._fits(name, module)
+            ],
+        }
+        problems = [f"{fault}: {some_of(names)}." for fault, names in faults.items() if names]
+        refuse_if_any(
+            f"The adapter in {folder} cannot be merged into {base.folder}. If that is its base, use peft's "
+            "merge_and_unload.",
+            problems if matches else ["It has no tensors."],
+        )
         self.tensors = {
             name: Tensor.of_floats("F32", tensor.shape) if tensor.dtype in FLOAT_BYTES else tensor
             for name, tensor in base.tensors.items()
@@ -52,9 +66,9 @@ class MergedWeights:
         return name if name in self._base.tensors else name.partition(".")[2]
 
     def _fits(self, name: str, module: str) -> bool:
-        weight = self._base.tensors.get(name)
+        weight = self._base.tensors[name]
         down, up = (self._adapter.tensors.get(_factor_name(module, factor)) for factor in "AB")
-        if not (weight and down and up) or len(weight.shape) != 2:
+        if not (down and up) or len(weight.shape) != 2:
             return False
         outputs, inputs = weight.shape[::-1] if self._transposed else weight.shape
         are_floats = all(tensor.dtype in FLOAT_BYTES for tensor in (weight, down, up))
@@ -88,6 +102,8 @@ def _factor_name(module: str, factor: str) -> str:
 
 def _rank_and_scale(config: Mapping[str, Any], file: Path) -> tuple[int, float]:
     match config:
-        case {"peft_type": "LORA", "r": int(rank), "lora_alpha": int(alpha) | float(alpha)} if rank > 0:
+        case {"peft_type": "LORA", "r": int(rank), "lora_alpha": int(alpha) | float(alpha)} if (
+            0 < rank < LARGEST_SETTING and abs(alpha) < LARGEST_SETTING
+        ):
             return rank, alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
     raise UserError(f"{file} does not describe a LoRA adapter: it needs peft_type LORA, r and lora_alpha.")

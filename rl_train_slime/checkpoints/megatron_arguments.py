@@ -9,6 +9,11 @@ from rl_train_slime.models.megatron_flags import model_flags
 
 # These say how the others are read, or leave no trace in what the model computes.
 NOT_COMPARED = ("spec", "make-vocab-size-divisible-by", "group-query-attention", "use-rotary-position-embeddings")
+# These change what a model computes, and no supported family has them.
+NEVER_SET = (
+    *("window_size", "no_rope_freq", "rotary_seq_len_interpolation_factor", "qk_l2_norm", "apply_layernorm_1p"),
+    *("layernorm_zero_centered_gamma", "apply_residual_connection_post_layernorm"),
+)
 
 
 def _settings(model: Architecture) -> dict[str, Any]:
@@ -18,7 +23,6 @@ def _settings(model: Architecture) -> dict[str, Any]:
     return settings | {
         "layernorm_epsilon": model.norm_epsilon,
         "position_embedding_type": "rope",
-        "apply_layernorm_1p": False,
         "num_experts": None,
     }
 
@@ -43,7 +47,7 @@ def argument_problems(stored: Mapping[str, Any], model: Architecture) -> list[st
         f"It was made with {name} {stored[name]!r:.40}, where config.json means {value!r}."
         for name, value in settings.items()
         if isinstance(stored.get(name), int | float | str) and not same_setting(stored[name], value)
-    ]
+    ] + [f"It was made with {name}, which config.json cannot express." for name in NEVER_SET if stored.get(name)]
 
 
 def same_setting(one: object, other: object) -> bool:

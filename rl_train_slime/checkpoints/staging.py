@@ -7,20 +7,22 @@ import fcntl
 import hashlib
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rl_train_slime.checkpoints.locations import RELEASE, TRACKER
+from rl_train_slime.checkpoints.locations import ADAPTER_CONFIG, METADATA, RELEASE, TRACKER
 from rl_train_slime.checkpoints.output import release_cache
 from rl_train_slime.errors import UserError, some_of
 from rl_train_slime.files import nearest_existing
 from rl_train_slime.models.source import TEMPLATES_FOLDER
 
+CONFIG = "config.json"
 # Nothing loads a folder without one of these. So they are written last, and removed first.
-MARKERS = (TRACKER, "config.json")
-# The only folders that a converted checkpoint or a downloaded model has.
-OWN_FOLDERS = (RELEASE, TEMPLATES_FOLDER, ".cache")
+MARKERS = (TRACKER, CONFIG)
+# A folder with one of these holds training that nothing could make again.
+SIGNS_OF_TRAINING = (METADATA, ADAPTER_CONFIG, "trainer_state.json", "recipe.json")
 # For headers and indexes.
 SPARE_SHARE = 0.001
 CURRENT_FOLDER, RENAME_EXCHANGE = -100, 2
@@ -30,13 +32,16 @@ GB = 10**9
 @dataclass(frozen=True)
 class Target:
     path: Path
+    marker: str
     force: bool
 
     @classmethod
-    def checked(cls, path: Path, force: bool, inputs: Iterable[Path]) -> "Target":
-        target = cls(Path(os.path.realpath(path)), force)
-        for kept in (*inputs, Path.cwd()):
-            if kept.resolve().is_relative_to(target.path):
+    def checked(cls, path: Path, marker: str, force: bool, inputs: Sequence[Path]) -> "Target":
+        target = cls(Path(os.path.realpath(path)), marker, force)
+        # An input's files may be links, as they are in the hub's cache.
+        links = [each for folder in inputs for each in folder.iterdir() if each.is_symlink() and each.is_file()]
+        for kept in (Path.cwd(), *inputs, *links):
+            if Path(os.path.realpath(kept)).is_relative_to(target.path):
                 raise UserError(f"Writing {path} would replace {kept}, which is in use. Choose another folder.")
         if os.path.ismount(target.path):
             raise UserError(f"{path} is a mount point, which no rename can replace. Choose a folder inside it.")
@@ -52,13 +57,26 @@ class Target:
         if not self.path.is_dir():
             raise UserError(f"{self.path} exists, and is not a folder. Choose another name.")
         entries = sorted(self.path.iterdir())
-        if others := [each.name for each in entries if each.is_dir() and each.name not in OWN_FOLDERS]:
+        if precious := [each.name for each in entries if self._is_precious(each)]:
             raise UserError(
-                f"{self.path} already exists and holds other folders ({some_of(others)}), which not even --force "
-                "deletes. Choose another folder."
+                f"{self.path} already exists and holds {some_of(precious)}, which not even --force deletes. "
+                "Choose another folder."
             )
         if entries and not self.force:
-            raise UserError(f"{self.path} already exists. Add --force to replace it, or choose another folder.")
+            raise UserError(
+                f"{self.path} already exists. Add --force to delete all that it holds "
+                f"({some_of(each.name for each in entries)}), or choose another folder."
+            )
+        if not all(os.access(each, os.W_OK | os.X_OK) for each in (self.path, *entries) if each.is_dir()):
+            raise UserError(f"{self.path} is read-only, or holds a folder that is. Choose another folder.")
+
+    def _is_precious(self, entry: Path) -> bool:
+        """Training, a model in the other format, or a folder that no earlier result or download would have."""
+        if not entry.is_dir():
+            return entry.name != self.marker and entry.name in (*MARKERS, *SIGNS_OF_TRAINING)
+        if self.marker == TRACKER:
+            return entry.name != RELEASE or any(each.is_dir() for each in entry.iterdir())
+        return entry.name not in (TEMPLATES_FOLDER, ".cache") or not (self.path / CONFIG).exists()
 
     def require_space(self, size: int) -> None:
         folder = nearest_existing(self.path.parent)
@@ -90,11 +108,16 @@ class Target:
                     "Make room, or choose another disk."
                 ) from None
             finally:
-                self._clear(work)
+                try:
+                    self._clear(work)
+                except OSError as error:  # It must hide neither a success nor the error that led here.
+                    print(f"Warning: {work} could not be removed: {error.strerror}.", file=sys.stderr)
         _sync_one(self.path.parent)
 
     def _publish(self, work: Path) -> None:
         self._require_replaceable()
+        with contextlib.suppress(OSError):  # A private folder stays private. There may be none.
+            shutil.copymode(self.path, work / "new")
         if self.force and self.path.exists():
             if _exchange(work / "new", self.path):
                 return

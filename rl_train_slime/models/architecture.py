@@ -9,7 +9,7 @@ from rl_train_slime.models.families import FAMILIES, Family
 
 # slime only switches Llama 3's scaling on or off; these are the values that Megatron then uses.
 LLAMA3_SCALING = {"factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
-MAX_LAYERS, MAX_HEADS = 512, 512
+ROPE_KEYS = ("rope_parameters", "rope_scaling")
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,6 @@ def read_architecture(config: Mapping[str, Any], model: str) -> Architecture:
     heads = size("num_attention_heads")
     if heads % size("num_key_value_heads", heads):
         raise UserError(f"In the config.json of {model}, num_key_value_heads must divide num_attention_heads.")
-    if size("num_hidden_layers") > MAX_LAYERS or heads > MAX_HEADS:
-        raise UserError(f"{model} has more than {MAX_LAYERS} layers or {MAX_HEADS} heads. Check its config.json.")
     return Architecture(
         family=family,
         layers=size("num_hidden_layers"),
@@ -87,7 +85,7 @@ def _family(config: Mapping[str, Any], model: str) -> Family:
 def _rope(config: Mapping[str, Any]) -> dict[str, Any]:
     """transformers 5 nests the rotary settings that transformers 4 kept apart."""
     rope = {"rope_theta": config.get("rope_theta", 10000), "partial_rotary_factor": config.get("partial_rotary_factor")}
-    for key in ("rope_parameters", "rope_scaling"):
+    for key in ROPE_KEYS:
         if isinstance(config.get(key), dict):
             rope |= config[key]
     return {"rope_type": rope.get("type", "default")} | rope
@@ -103,8 +101,18 @@ def _unsupported(config: Mapping[str, Any], family: Family, rope: Mapping[str, A
         found.append("It uses sliding-window attention.")
     if config.get("mlp_bias") or (config.get("attention_bias") and family.qkv_bias is False):
         found.append("It has biases (mlp_bias or attention_bias) that slime's loader would drop.")
-    if not isinstance(rope["rope_theta"], int | float) or rope["rope_theta"] % 1:
-        found.append(f"Its rope_theta is {rope['rope_theta']!r}, and Megatron takes only whole numbers.")
+    if type(theta := rope["rope_theta"]) not in (int, float) or theta % 1 or theta < 1:
+        found.append(f"Its rope_theta is {theta!r}, and Megatron takes only whole numbers above 0.")
+    shares = {
+        "rms_norm_eps": config.get("rms_norm_eps", family.norm_epsilon),
+        "partial_rotary_factor": rope["partial_rotary_factor"] or family.rotary_share,
+    }
+    found += [
+        f"Its {key} is {value!r}, not a number above 0 and up to 1."
+        for key, value in shares.items()
+        if type(value) not in (int, float) or not 0 < value <= 1
+    ]
+    found += [f"Its {key} is not an object." for key in ROPE_KEYS if not isinstance(config.get(key) or {}, dict)]
     if rope["rope_type"] == "llama3":
         found += [
             f"Its rope scaling has {key} {rope.get(key)}, but slime always uses {value}."

@@ -35,14 +35,18 @@ class ModelSource:
     def on_hub(self) -> bool:
         return not Path(self.name).expanduser().is_dir()
 
-    def weight_files(self) -> list[str]:
+    def weight_map(self) -> dict[str, str]:
+        """Each tensor's file. Empty for a model that is not sharded."""
         index = Path(self.location) / INDEX_FILE
         if not index.exists():
-            return [SINGLE_FILE]
+            return {}
         match read_json(index).get("weight_map"):
             case dict(files) if files and all(isinstance(name, str) for name in files.values()):
-                return sorted(set(files.values()))
+                return files
         raise UserError(f"{index} has no weight_map from tensors to files. Download it again.")
+
+    def weight_files(self) -> list[str]:
+        return sorted(set(self.weight_map().values())) or [SINGLE_FILE]
 
     def missing_weights(self) -> list[str]:
         if self.folder is None:

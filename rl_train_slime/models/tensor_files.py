@@ -5,6 +5,7 @@ The safetensors library maps a whole file into memory and reads whole tensors, s
 
 import json
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -43,6 +44,10 @@ class StoredTensor:
     tensor: Tensor
     file: Path
     start: int
+
+
+def total_bytes(tensors: Mapping[str, Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors.values())
 
 
 def read_header(file: Path) -> dict[str, StoredTensor]:

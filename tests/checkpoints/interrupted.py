@@ -22,8 +22,10 @@ from rl_train_slime.errors import UserError
 CHANGES = ("os.mkdir", "os.rename", "os.remove", "os.rmdir", "ctypes.dlsym")
 WRITES_A_STOP = 50
 REFUSED = 3
-OLD = {staging.TRACKER: b"old", "release/weights": b"old"}
-OLD_MODEL = {"config.json": b"old", "model.safetensors": b"old"}
+OLD = {
+    convert: {staging.TRACKER: b"old", "release/weights": b"old"},
+    export: {staging.CONFIG: b"old", "model.safetensors": b"old"},
+}
 
 
 def contents(folder):
@@ -86,7 +88,7 @@ def check(target, old, new, *, in_one_step=True):
 
 def every_stop(how, write, target, new):
     exchange = staging._exchange
-    for old, can_exchange in (({}, True), (OLD, True), (OLD_MODEL, False)):
+    for old, can_exchange in (({}, True), (OLD[write.func], True), (OLD[write.func], False)):
         staging._exchange = exchange if can_exchange else lambda *_: False
         for number in itertools.count():
             start_with(target, old)
@@ -111,9 +113,9 @@ def on_a_small_disk(write, target, new):
     staging.Target.require_space = lambda *_: None
     for pages in itertools.count(4, 12):
         subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={4 * pages}k", "small", target.parent], check=True)
-        start_with(target, OLD)
+        start_with(target, OLD[write.func])
         status = status_of(lambda: write(target, force=True), lambda: None)
-        assert (status, contents(target)) in ((0, new), (REFUSED, OLD))
+        assert (status, contents(target)) in ((0, new), (REFUSED, OLD[write.func]))
         assert list(target.parent.iterdir()) == [target]
         subprocess.run(["umount", target.parent], check=True)
         if status == 0:

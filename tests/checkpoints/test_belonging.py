@@ -16,9 +16,9 @@ from rl_train_slime.models.source import ModelSource, find_model
 from rl_train_slime.recipes import load_recipe
 
 
-def plan(model):
+def plan(model, *others):
     settings = [f"model.path={model}", "model.converted=converted", "rollout.max_tokens=64"]
-    return dry_run(load_recipe("glm4-kodcode", settings))
+    return dry_run(load_recipe("glm4-kodcode", [*settings, *others]))
 
 
 def change_record(converted, **changes):
@@ -44,7 +44,8 @@ def test_a_fine_tune_with_the_same_config_is_another_model(models, converted, tm
     ) as error:
         plan(edited_copy(models["qwen2"], tmp_path / "tuned", fine_tune))
     assert (f"converted from {models['qwen2']}" in str(error.value)) == has_record
-    assert f"rl-train convert --hf-checkpoint {tmp_path / 'tuned'} --save {converted} --force" in str(error.value)
+    assert f"rl-train convert --hf-checkpoint {tmp_path / 'tuned'} --save {converted}" in str(error.value)
+    assert "--force" not in str(error.value)
 
 
 def test_rounding_to_bf16_as_slimes_converter_does_is_not_another_model(models, tmp_path):
@@ -53,6 +54,31 @@ def test_rounding_to_bf16_as_slimes_converter_does_is_not_another_model(models, 
     assert "Starts from the converted checkpoint" in plan(models["qwen2"]).describe()
     with pytest.raises(UserError, match="another model"):
         plan(edited_copy(models["qwen2"], tmp_path / "other", lambda w: w["model.norm.weight"].mul_(1.02)))
+
+
+@pytest.mark.parametrize("token", [0, -1])
+def test_a_change_to_a_special_token_alone_is_seen(models, converted, tmp_path, token):
+    with pytest.raises(UserError, match=r"differ in lm_head\.weight"):
+        plan(edited_copy(models["qwen2"], tmp_path / "m", lambda weights: weights["lm_head.weight"][token].zero_()))
+
+
+def test_a_rotary_base_counts_only_where_it_was_read_from_a_config(models, converted, tmp_path):
+    """slime's converter stores the one that was typed, and its script for Qwen3-4B has the wrong one for 2507."""
+    model = edited_copy(models["qwen2"], tmp_path / "m", rope_parameters={"rope_theta": 5e6})
+    with pytest.raises(UserError, match="rotary_base 1000000"):
+        plan(model)
+    (converted / "converted_from.json").unlink()
+    assert "5000000" in plan(model).argv
+
+
+def test_one_steps_folder_is_answered_with_its_root(models, converted):
+    with pytest.raises(UserError, match=f"Did you mean {converted}"):
+        plan(models["qwen2"], "model.converted=converted/release")
+
+
+def test_a_plan_says_when_it_had_no_weights_to_compare(models, converted, tmp_path):
+    (edited_copy(models["qwen2"], tmp_path / "m") / "model.safetensors").unlink()
+    assert "once those are downloaded" in plan("m").describe()
 
 
 def test_another_family_is_refused(models, converted):
@@ -66,12 +92,16 @@ def test_a_runs_checkpoint_may_have_other_weights_and_the_plan_says_so(models, c
     assert "iteration 40 of a run" in plan(edited_copy(models["qwen2"], tmp_path / "m", fine_tune)).describe()
     with pytest.raises(UserError, match="does not fit"):
         plan(models["llama"])
+    data = converted / "iter_0000040/__0_0.distcp"
+    data.write_bytes(bytes(data.stat().st_size))  # As a copy that set its length first, and was then stopped.
+    with pytest.raises(UserError, match="is damaged"):
+        plan(models["qwen2"])
 
 
 def test_before_a_download_the_hub_ids_are_compared(models, converted):
     config = find_model(str(models["qwen2"])).config
     change_record(converted, hub_id="some/model-instruct", revision="abc")
-    require_checkpoint_of(converted, ModelSource("some/Model-Instruct", config, None), read_architecture(config, ""))
+    require_checkpoint_of(converted, ModelSource("renamed/Model-Instruct", config, None), read_architecture(config, ""))
     with pytest.raises(UserError, match=r"(?s)another model than some/model-thinking.*some/model-instruct \(rev"):
         require_checkpoint_of(
             converted, ModelSource("some/model-thinking", config, None), read_architecture(config, "")

@@ -22,7 +22,9 @@ def load(folder, **options):
 
 def save_adapter(base, folder, **options):
     torch.manual_seed(1)
-    settings = peft.LoraConfig(r=4, lora_alpha=12, target_modules="all-linear", init_lora_weights=False, **options)
+    settings = peft.LoraConfig(
+        r=4, lora_alpha=12, target_modules="all-linear", **{"init_lora_weights": False} | options
+    )
     model = peft.get_peft_model(load(base, dtype=torch.float32), settings).eval()
     model.save_pretrained(folder)
     return model
@@ -50,6 +52,7 @@ def test_a_merged_model_computes_what_peft_does(config, dtype, options, tmp_path
     ("options", "message"),
     [
         ({"use_dora": True}, "use_dora"),
+        ({"init_lora_weights": "pissa"}, "init_lora_weights=pissa"),
         ({"alpha_pattern": {"q_proj": 1}}, "alpha_pattern"),
         ({"bias": "all"}, "dropped"),
     ],
@@ -68,6 +71,30 @@ def test_an_adapter_for_another_base_or_with_half_a_pair_is_refused(models, tmp_
     del factors["base_model.model.model.layers.1.mlp.up_proj.lora_B.weight"]
     save_file({name: factor.clone() for name, factor in factors.items()}, file)
     with pytest.raises(UserError, match=r"Missing a factor.*: model.layers.1.mlp.up_proj"):
+        export(tmp_path / "adapter", tmp_path / "out")
+
+
+def test_an_incomplete_or_quantized_model_is_neither_exported_nor_merged_into(models, tmp_path):
+    save_adapter(models["qwen2"], tmp_path / "adapter")
+    headless = edited_copy(models["qwen2"], tmp_path / "headless", lambda weights: weights.pop("lm_head.weight"))
+    quantized = edited_copy(models["qwen2"], tmp_path / "quantized", quantization_config={"bits": 4})
+    other_family = make_model(tmp_path / "gpt2", GPT2)
+    index = json.loads((file := other_family / "model.safetensors.index.json").read_text())
+    file.write_text(json.dumps({"weight_map": index["weight_map"] | {"lost": max(index["weight_map"].values())}}))
+    for model, message in ((headless, "Missing: lm_head"), (quantized, "is quantized"), (other_family, "lack lost")):
+        for source, origin in ((model, None), (tmp_path / "adapter", model)):
+            with pytest.raises(UserError, match=message):
+                export(source, tmp_path / "out", origin)
+
+
+@pytest.mark.parametrize(
+    "changes", [{"lora_alpha": float("nan")}, {"lora_alpha": 10**400}, {"r": 0}, {"peft_type": "IA3"}]
+)
+def test_impossible_settings_are_refused(models, tmp_path, changes):
+    save_adapter(models["qwen2"], tmp_path / "adapter")
+    file = tmp_path / "adapter/adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+    with pytest.raises(UserError, match="does not describe a LoRA adapter"):
         export(tmp_path / "adapter", tmp_path / "out")
 
 

@@ -5,6 +5,7 @@ import io
 import itertools
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,10 +14,12 @@ import pytest
 import torch
 import transformers
 from support import wait_for
-from tiny_models import FAMILIES, assert_same_weights, convert, export, weights_in
+from tiny_models import FAMILIES, assert_same_weights, convert, edited_copy, export, weights_in
 from torch.distributed.checkpoint import FileSystemReader
 
 from rl_train_slime.checkpoints import dist_writer, layout
+from rl_train_slime.checkpoints.belonging import require_checkpoint_of
+from rl_train_slime.errors import UserError
 from rl_train_slime.models.architecture import read_architecture
 from rl_train_slime.models.megatron_flags import model_flags
 from rl_train_slime.models.source import find_model
@@ -103,6 +106,20 @@ def test_what_megatron_saved_exports_without_padding_or_optimizer(
     exported = export(saved, tmp_path / "out", models[family], verify=True)
     assert len(weights_in(exported)["model.embed_tokens.weight"]) == 250
     assert_same_weights(exported, models[family])
+
+
+@pytest.mark.parametrize("split", ["tp2", "pp2"])
+def test_the_preflight_knows_whose_weights_megatron_saved(results, models, split, tmp_path):
+    shutil.copytree(results / f"qwen2-{split}", tmp_path / "c/release")
+    (tmp_path / "c/latest_checkpointed_iteration.txt").write_text("release")
+    own, tuned = (
+        models["qwen2"],
+        edited_copy(models["qwen2"], tmp_path / "m", lambda w: w["lm_head.weight"][-1].zero_()),
+    )
+    architecture = read_architecture(find_model(str(own)).config, "qwen2")
+    require_checkpoint_of(tmp_path / "c", find_model(str(own)), architecture)
+    with pytest.raises(UserError, match="another model"):
+        require_checkpoint_of(tmp_path / "c", find_model(str(tuned)), architecture)
 
 
 @pytest.mark.parametrize(

@@ -53,6 +53,10 @@ def test_a_tensor_that_does_not_fit_is_named(models, tmp_path, edit, message):
         ({"num_hidden_layers": 3}, "would be dropped: model.layers.3."),
         ({"num_hidden_layers": 10**9}, "more than 512 layers"),
         ({"num_key_value_heads": 4}, "must divide"),
+        ({"rms_norm_eps": None}, "rms_norm_eps is None"),
+        ({"partial_rotary_factor": "half"}, "partial_rotary_factor is 'half'"),
+        ({"rope_parameters": {"rope_theta": 0}}, "rope_theta is 0"),
+        ({"rope_scaling": "yarn"}, "rope_scaling is not an object"),
         ({"vocab_size": 248}, "is [250, 48], not [248, 48]"),
     ],
 )
@@ -146,6 +150,11 @@ def test_an_origin_that_no_shape_gives_away_is_refused(models, tmp_path, setting
         edited_copy(models["llama"], tmp_path / "m", **settings),
     )
     assert message in refusal(export, converted, tmp_path / "out", origin)
+
+
+def test_training_with_a_setting_that_no_config_has_is_refused(models, converted, tmp_path):
+    torch.save({"args": argparse.Namespace(window_size=(8, 0))}, converted / "release/common.pt")
+    assert "made with window_size" in refusal(export, converted, tmp_path / "out", models["qwen2"])
 
 
 def test_an_origin_that_has_gone_is_asked_for(models, tmp_path):

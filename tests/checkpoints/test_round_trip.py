@@ -12,6 +12,7 @@ from support import CHECKOUT, RL_TRAIN, SMOLLM2, run, succeeded
 from tiny_models import CONFIGS, FAMILIES, assert_same_weights, convert, edited_copy, export, hollow_model, weights_in
 
 from rl_train_slime.checkpoints.blocks import BLOCK_BYTES
+from rl_train_slime.errors import UserError
 from rl_train_slime.models.source import fetch_model, find_model
 
 WITHOUT_TORCH = """
@@ -136,6 +137,11 @@ def test_a_model_from_another_machines_hub_cache_is_found_by_its_id(models, tmp_
     (here / "refs/main").write_text("a" * 40)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(here.parent))
     assert_same_weights(export(converted, tmp_path / "out"), models["qwen2"])
+    (here / "snapshots" / ("a" * 40)).rename(here / "snapshots" / ("b" * 40))
+    (here / "refs/main").write_text("b" * 40)
+    with pytest.raises(UserError, match=r"revision a+ of some/model, and the one here is b+"):
+        export(converted, tmp_path / "newer")
+    assert_same_weights(export(converted, tmp_path / "newer", "some/model"), models["qwen2"])
 
 
 def test_no_tensor_is_ever_held_whole(tmp_path):

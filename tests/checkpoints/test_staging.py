@@ -10,7 +10,7 @@ import pytest
 from support import CHECKOUT, RL_TRAIN, run, succeeded, wait_for
 from tiny_models import CONFIGS, assert_same_weights, convert, export, hollow_model, make_model
 
-from rl_train_slime.checkpoints.staging import Target
+from rl_train_slime.checkpoints.staging import CONFIG, Target
 from rl_train_slime.errors import UserError
 
 OWN_MOUNTS = ["unshare", "--user", "--map-root-user", "--mount"]
@@ -46,14 +46,21 @@ def test_too_little_space_is_found_before_anything_is_written(models, converted,
 
 def test_only_force_replaces_a_folder_and_then_all_of_it(models, converted, tmp_path):
     (converted / "stale.txt").touch()
-    with pytest.raises(UserError, match="Add --force"):
+    converted.chmod(0o700)
+    with pytest.raises(UserError, match=r"Add --force to delete all .*stale\.txt"):
         convert(models["glm4"], converted)
     assert_same_weights(export(converted, tmp_path / "out"), models["qwen2"])
     convert(models["glm4"], converted, force=True)
-    assert not (converted / "stale.txt").exists()
+    assert (converted.stat().st_mode & 0o777, (converted / "stale.txt").exists()) == (0o700, False)
     with pytest.raises(UserError, match="Add --force"):
         export(converted, tmp_path / "out")
     assert_same_weights(export(converted, tmp_path / "out", force=True), models["glm4"])
+
+
+def test_a_result_inside_the_models_folder_can_be_replaced(models, tmp_path):
+    model = shutil.copytree(models["glm4"], tmp_path / "m")
+    convert(model, convert(model, model / "torch_dist"), force=True)
+    assert_same_weights(export(model / "torch_dist", tmp_path / "out"), model)
 
 
 def test_an_empty_folder_or_a_link_to_one_needs_no_force(models, tmp_path):
@@ -70,14 +77,22 @@ def test_an_empty_folder_or_a_link_to_one_needs_no_force(models, tmp_path):
         ("origin", "which is in use"),
         ("converted", "which is in use"),
         (".", "which is in use"),
-        ("ckpt", r"other folders \(run\)"),
+        ("blobs", "which is in use"),
+        ("ckpt", "holds run, which not even"),
+        ("step", "holds .metadata, which not even"),
+        ("other-format", "holds latest_checkpointed_iteration.txt; release, which not even"),
+        ("home", "holds .cache, which not even"),
         ("file", "is not a folder"),
         ("file/below", "not a folder that you can write to"),
     ],
 )
 def test_what_even_force_does_not_replace(models, converted, tmp_path, target, message):
     origin = shutil.copytree(models["qwen2"], tmp_path / "origin")
-    (tmp_path / "ckpt/run").mkdir(parents=True)
+    for folder in ("ckpt/run", "blobs", "home/.cache"):
+        (tmp_path / folder).mkdir(parents=True)
+    (origin / "config.json").symlink_to((origin / "config.json").rename(tmp_path / "blobs/1"))
+    shutil.copytree(converted / "release", "step")
+    shutil.copytree(converted, "other-format")
     (tmp_path / "file").touch()
     before = sorted(tmp_path.rglob("*"))
     with pytest.raises(UserError, match=message):
@@ -85,8 +100,19 @@ def test_what_even_force_does_not_replace(models, converted, tmp_path, target, m
     assert sorted(tmp_path.rglob("*")) == before
 
 
+def test_converting_never_replaces_a_hugging_face_model(models, tmp_path):
+    with pytest.raises(UserError, match=r"holds config\.json, which not even"):
+        convert(models["glm4"], shutil.copytree(models["llama"], tmp_path / "tuned"), force=True)
+
+
+def test_a_read_only_folder_is_refused_before_any_work(models, converted, monkeypatch):
+    monkeypatch.setattr(os, "access", lambda path, mode: path != converted / "release")  # Root may write anywhere.
+    with pytest.raises(UserError, match="read-only"):
+        convert(models["glm4"], converted, force=True)
+
+
 def test_a_second_writer_is_refused_and_disturbs_nothing(models, tmp_path):
-    with Target.checked(tmp_path / "out", False, []).staged() as staged:
+    with Target.checked(tmp_path / "out", CONFIG, False, []).staged() as staged:
         (staged / "first").touch()
         with pytest.raises(UserError, match="Another process is writing"):
             convert(models["glm4"], tmp_path / "out")
@@ -94,7 +120,7 @@ def test_a_second_writer_is_refused_and_disturbs_nothing(models, tmp_path):
 
 
 def test_a_folder_that_appears_meanwhile_is_kept(tmp_path):
-    with pytest.raises(UserError, match="already exists"), Target.checked(tmp_path / "out", False, []).staged():
+    with pytest.raises(UserError, match="already exists"), Target.checked(tmp_path / "out", CONFIG, False, []).staged():
         (tmp_path / "out").mkdir()
         (tmp_path / "out/theirs").touch()
     assert list(tmp_path.rglob("*")) == [tmp_path / "out", tmp_path / "out/theirs"]

@@ -27,9 +27,22 @@ def converted_problems(recipe: Recipe, model: ModelSource, architecture: Archite
     try:
         require_checkpoint_of(converted, model, architecture)
     except (UserError, OSError) as error:
-        remedy = shlex.join(["rl-train", "convert", "--hf-checkpoint", model.name, "--save", str(converted), "--force"])
-        return [f"{error}\nRun `{remedy}`, or set model.converted= to use the Hugging Face weights."]
+        # Never with --force: the folder may be the only copy of something.
+        command = shlex.join(["rl-train", "convert", "--hf-checkpoint", model.name, "--save", str(converted)])
+        return [
+            f"{error}\nCheck model.path and model.converted. To start from the weights of {model.name}, set "
+            f"model.converted= to nothing, or move that folder away and run: {command}"
+        ]
     return []
+
+
+def converted_note(converted: Path, model: ModelSource) -> str:
+    note = f"Starts from the converted checkpoint in {converted}."
+    if (iteration := latest_iteration(converted)) is not None:
+        return f"{note} It is iteration {iteration} of a run, so only its architecture was compared with the model's."
+    if model.missing_weights():
+        return f"{note} A launch compares its weights with the model's, once those are downloaded."
+    return note
 
 
 def saved_step(recipe: Recipe, run: RunDir) -> int:

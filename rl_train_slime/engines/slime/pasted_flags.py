@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from rl_train_slime.checkpoints.megatron_arguments import same_setting
-from rl_train_slime.engines.slime.flag_table import flag_problems, recorded_table, words
+from rl_train_slime.engines.slime.flag_table import recorded_table, words
 from rl_train_slime.errors import did_you_mean, refuse_if_any
 from rl_train_slime.models.architecture import LLAMA3_SCALING, Architecture
 from rl_train_slime.models.megatron_flags import ModelFlag, model_flags
@@ -17,7 +17,8 @@ WITHOUT_EFFECT = {
     *("no-rope-fusion", "no-gradient-accumulation-fusion", "no-masked-softmax-fusion", "no-persist-layer-norm"),
     *("attention-backend", "attention-softmax-in-fp32", "attention-dropout", "hidden-dropout", "transformer-impl"),
     *("accumulate-allreduce-grads-in-fp32", "use-mcore-models", "no-position-embedding", "tokenizer-type"),
-    "tokenizer-model",
+    *("tokenizer-model", "expert-model-parallel-size", "expert-tensor-parallel-size", "micro-batch-size", "seed"),
+    *("no-bias-swiglu-fusion", "no-bias-dropout-fusion", "allgather-cp"),
 }
 # Other flags can say the same, so leaving one of these out proves nothing.
 OPTIONAL_SWITCHES = ("use-rotary-position-embeddings", "group-query-attention")
@@ -62,13 +63,16 @@ def _parsed(arguments: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
 
 def _problem(name: str, given: list[str], expected: dict[str, ModelFlag]) -> str | None:
     if name in WITHOUT_EFFECT:
-        return next(iter(flag_problems({name: [*given]}, recorded_table())), None)
+        count = recorded_table()[name].nargs
+        return None if len(given) == count else f"--{name} takes {count or 'no'} value, and got {len(given)}."
     if not name:
         return f"'{' '.join(given)}' follows no flag."
     shown = " ".join([f"--{name}", *given])
     if name not in expected and name not in recorded_table():
         return f"--{name} is not a flag. {did_you_mean(name, [*OWN_OPTIONS, *expected, *WITHOUT_EFFECT])}"
-    value = expected.get(name, False)
+    if name not in expected:
+        return f"{shown}: it is neither a setting of this model, nor known to leave a checkpoint as it is."
+    value = expected[name]
     if value is False:
         return f"{shown}: this model has no such setting."
     if len(given) == len(words(value)) and all(map(_same_word, given, words(value))):

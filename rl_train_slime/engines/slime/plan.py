@@ -1,10 +1,14 @@
 """Plan a run on slime."""
 
-from rl_train_slime.checkpoints.locations import latest_iteration
 from rl_train_slime.engines.plan import Cluster, Plan
 from rl_train_slime.engines.slime import layout
 from rl_train_slime.engines.slime.checkouts import slime_home
-from rl_train_slime.engines.slime.checkpoints import converted_checkpoint, converted_problems, saved_step
+from rl_train_slime.engines.slime.checkpoints import (
+    converted_checkpoint,
+    converted_note,
+    converted_problems,
+    saved_step,
+)
 from rl_train_slime.engines.slime.environment import trainer_variables
 from rl_train_slime.engines.slime.flag_table import FlagTable, flag_problems, recorded_table, render
 from rl_train_slime.engines.slime.flags import recipe_flags
@@ -94,9 +98,7 @@ def _notes(recipe: Recipe, model: ModelSource) -> list[str]:
     if step := saved_step(recipe, RunDir(recipe.run_dir)):
         notes.append(f"Resumes from its checkpoint after step {step}.")
     elif converted := converted_checkpoint(recipe):
-        iteration = latest_iteration(converted)
-        trained = f" It is iteration {iteration} of a run, so only its architecture was compared with the model's."
-        notes.append(f"Starts from the converted checkpoint in {converted}.{'' if iteration is None else trained}")
+        notes.append(converted_note(converted, model))
     else:
         absent = f", since {recipe.model.converted} does not exist" if recipe.model.converted else ""
         notes.append(f"Starts from the Hugging Face weights{absent}.")

@@ -27,7 +27,7 @@ def test_other_spellings_and_flags_without_effect_are_accepted():
     assert check("--norm-epsilon=0.000001 --rotary-base 5e6 --kv_channels 128 --position-embedding-type rope") == []
     assert check("--tensor-model-parallel-size 2 --bf16 --use-cpu-initialization --rotary-percent 1") == []
     assert check("--use-rope-scaling --rotary-scaling-factor 8", LLAMA3) == []
-    assert recorded_table().keys() >= WITHOUT_EFFECT
+    assert {recorded_table()[name].nargs for name in WITHOUT_EFFECT} == {0, 1}
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_other_spellings_and_flags_without_effect_are_accepted():
         ("--swiglu false", "--swiglu false"),
         ("--untie-embeddings-and-output-weights", "--untie-embeddings-and-output-weights: this model has no such"),
         ("--spec slime_plugins.models.glm4 get_glm_spec", "--spec slime_plugins"),
-        ("--num-experts 8", "--num-experts 8: this model"),
+        ("--num-experts 8", "--num-experts 8: it is neither"),
         ("--rotary-scaling-factor 32", "--rotary-scaling-factor 32"),
         ("--ckpt-format torch", "--ckpt-format torch_dist"),
         ("--verfy", "Did you mean 'verify'"),
