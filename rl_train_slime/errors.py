@@ -32,6 +32,11 @@ def noted_in(problems: list[str]) -> Iterator[None]:
         problems.append(str(error))
 
 
+def printable(text: str) -> str:
+    """A message can quote a model or a file, whose escape codes must not reach the terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
 def refuse_if_any(heading: str, problems: Sequence[str]) -> None:
     """Report every problem in one error, so that users do not meet them one launch at a time."""
     if problems:

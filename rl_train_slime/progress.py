@@ -10,8 +10,14 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
 
+from rl_train_slime.errors import printable
+
 FIRST_LINE_SECONDS = 5.0
 LONGEST_SILENCE_SECONDS = 300.0
+
+
+def say(message: str) -> None:
+    print(printable(message), file=sys.stderr)
 
 
 @contextlib.contextmanager

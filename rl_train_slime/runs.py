@@ -66,7 +66,7 @@ class RunDir:
         return self.path / "data" / f"{split}.jsonl"
 
     def stage(self, split: Split, rows: Sequence[Row]) -> None:
-        write_jsonl(self.data_file(split), map(asdict, rows))
+        write_jsonl(self.data_file(split), map(vars, rows))
 
     def rows(self, split: Split) -> list[Row]:
         return read_rows(str(self.data_file(split)))

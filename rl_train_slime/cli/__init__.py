@@ -4,8 +4,8 @@ import sys
 
 import typer
 
-from rl_train_slime.cli import convert, doctor, export, plan, preset, recipes, run, score, serve
-from rl_train_slime.errors import UserError
+from rl_train_slime.cli import convert, data, doctor, export, plan, preset, recipes, run, score, serve
+from rl_train_slime.errors import UserError, printable
 
 __all__ = ["main"]
 
@@ -24,6 +24,7 @@ app.command(context_settings=OWN_OPTION_ERRORS)(plan.plan)
 app.command(context_settings=OWN_OPTION_ERRORS)(convert.convert)
 app.command()(export.export)
 app.command()(score.score)
+app.add_typer(data.app, name="data")
 app.command()(serve.serve)
 app.command()(recipes.recipes)
 app.command()(doctor.doctor)
@@ -34,4 +35,4 @@ def main() -> None:
     try:
         app(prog_name="rl-train")
     except (UserError, OSError) as error:
-        sys.exit(f"Error: {error}")
+        sys.exit("\n".join(map(printable, f"Error: {error}".split("\n"))))

@@ -15,6 +15,12 @@ RehearseOption = Annotated[bool, typer.Option("--rehearse", help="Try the launch
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")]
 ForceOption = Annotated[bool, typer.Option("--force", "-f", help="Replace the folder if it exists.")]
 VerifyOption = Annotated[bool, typer.Option("--verify", help="Read the result back, and compare every tensor.")]
+RowsArgument = Annotated[Path, typer.Argument(help="Rows of prompt and label: a file, a folder or a zip.")]
+GradingOverrides = Annotated[
+    list[str] | None, typer.Argument(metavar="KEY=VALUE", help="The recipe keys sandbox.* and model.thinking.")
+]
+SkipBadRowsOption = Annotated[bool, typer.Option("--skip-bad-rows", help="Count rows that cannot be read, and go on.")]
+SOME_ROWS_WERE_NOT_GRADED = 3  # The exit statuses 1 and 2 are taken by mistakes, after which there is no output.
 
 
 def expanded(path: Path) -> Path:

@@ -16,5 +16,5 @@ def doctor(
 
     print(describe_machine(), flush=True)
     if recipe:
-        preflight(load_recipe(recipe, overrides or ()))
-        print(f"{recipe} is ready to run here.")
+        checked = preflight(load_recipe(recipe, overrides or ()))
+        print(*checked.notes, f"{recipe} is ready to run here.", sep="\n")

@@ -3,20 +3,17 @@ from typing import Annotated
 
 import typer
 
-from rl_train_slime.cli.arguments import expanded
-
-SOME_ROWS_HAVE_NO_REWARD = 3  # 1 and 2 are taken by mistakes, after which there is no OUT.
+from rl_train_slime.cli.arguments import SOME_ROWS_WERE_NOT_GRADED, GradingOverrides, expanded
+from rl_train_slime.cli.signals import exit_on_signals
 
 
 def score(
-    file: Annotated[Path, typer.Argument(help="JSONL rows of prompt, response and label. A pipe works too.")],
+    file: Annotated[Path, typer.Argument(help="Rows of prompt, response and label. A pipe works too.")],
     reward: Annotated[
         str, typer.Option(metavar="NAME", help="Such as kodcode, module:function or 'kodcode+0.5*coderm'.")
     ],
     out: Annotated[Path, typer.Option("--out", metavar="OUT", help="Where the scored rows go. It may be FILE.")],
-    overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="KEY=VALUE", help="The recipe keys sandbox.* and model.thinking.")
-    ] = None,
+    overrides: GradingOverrides = None,
     against: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="Also run these tests, and report how well the reward agrees with them."),
@@ -29,6 +26,7 @@ def score(
     """
     from rl_train_slime.scoring.command import score_file
 
+    exit_on_signals()
     summary = score_file(expanded(file), expanded(out), reward, overrides or (), against)
     print(summary.describe())
-    raise typer.Exit(SOME_ROWS_HAVE_NO_REWARD if summary.errors else 0)
+    raise typer.Exit(SOME_ROWS_WERE_NOT_GRADED if summary.errors else 0)

@@ -33,6 +33,8 @@ def launch(recipe: Recipe) -> int:
     model, *_ = [fetch_model(source) for source in sources]
     if downloads:
         checked = preflight(recipe)  # The first pass saw no weights, and perhaps only a recorded config.json.
+    for note in checked.notes:
+        print(note, flush=True)
     python = trainer_python(recipe)
     plan = make_plan(recipe, model, python)
     if python != sys.executable:

@@ -3,12 +3,13 @@
 import sys
 from dataclasses import dataclass
 
-from rl_train_slime.data.rows import Row, read_rows
+from rl_train_slime.data.rows import Row
 from rl_train_slime.engines.local.plan import gpus_used
 from rl_train_slime.engines.machine import gpu_count
 from rl_train_slime.engines.slime.checkouts import checkout_problems
 from rl_train_slime.errors import UserError, noted_in, refuse_if_any
 from rl_train_slime.launch import machine_checks, reward_server, reward_server_checks
+from rl_train_slime.launch.data_checks import audit_data, read_data
 from rl_train_slime.launch.planning import plan_problems
 from rl_train_slime.launch.resume import resume_step
 from rl_train_slime.launch.running_server import with_served_model
@@ -27,22 +28,28 @@ class Checked:
     """With the reward model that a running server has."""
     model: ModelSource
     data: dict[Split, list[Row]]
+    notes: list[str]
+    """What the user should know, though the launch can start."""
 
 
 def preflight(recipe: Recipe) -> Checked:
     problems: list[str] = []
+    notes: list[str] = []
     with noted_in(problems):
         recipe = with_served_model(recipe)
     with noted_in(problems):
         problems += machine_checks.gpu_problems(recipe)
     missing_checkouts = checkout_problems() if recipe.engine == "slime" else []
-    problems += missing_checkouts + machine_checks.port_problems(recipe) + reward_problems(recipe)
-    data = read_data(recipe, problems)
+    unready_rewards = reward_problems(recipe)
+    problems += missing_checkouts + machine_checks.port_problems(recipe) + unready_rewards
+    data = read_data(recipe, problems, notes)
     try:
         model = find_model(recipe.model.path)
     except UserError as error:
         refuse_if_any(HEADING, [*problems, str(error)])
         raise
+    if not unready_rewards:
+        audit_data(recipe, model, data, problems, notes)
     # slime's imports are slow, and fail without a GPU for reasons that would only distract.
     can_parse = recipe.engine == "slime" and not missing_checkouts and gpu_count() > 0
     problems += plan_problems(recipe, model, parser_python=sys.executable if can_parse else None)
@@ -54,7 +61,7 @@ def preflight(recipe: Recipe) -> Checked:
     with noted_in(problems):
         problems += reward_server_checks.problems(recipe, model)
     refuse_if_any(HEADING, problems)
-    return Checked(recipe, model, data)
+    return Checked(recipe, model, data, notes)
 
 
 def reward_problems(recipe: Recipe) -> list[str]:
@@ -64,23 +71,6 @@ def reward_problems(recipe: Recipe) -> list[str]:
             if reward != MODEL_REWARD or not reward_server.is_ours_to_start(recipe):
                 check_ready(reward, recipe.sandbox.limits, reward_server.environment_of(recipe))
     return problems
-
-
-def read_data(recipe: Recipe, problems: list[str]) -> dict[Split, list[Row]]:
-    sources: dict[Split, str | None] = {"train": recipe.data.train, "eval": recipe.data.eval}
-    as_asserts = "oci" in recipe.reward_parts
-    data = {}
-    for split, source in sources.items():
-        try:
-            if source:
-                data[split] = read_rows(source, as_asserts=as_asserts, system_prompt=recipe.data.system_prompt)
-        except UserError as error:
-            problems.append(f"data.{split}: {error}")
-    if "train" in data and len(data["train"]) < recipe.rollout.prompts:
-        problems.append(
-            f"data.train has {len(data['train'])} rows, fewer than rollout.prompts ({recipe.rollout.prompts})."
-        )
-    return data
 
 
 def storage_problems(recipe: Recipe, model: ModelSource, data: dict[Split, list[Row]]) -> list[str]:

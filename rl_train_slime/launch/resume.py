@@ -22,6 +22,7 @@ MAY_CHANGE = (
     *("ray.*", "env.*", "gpus.memory_share", "gpus.nvls", "parallel.tokens_per_gpu", "local.device", "sandbox.backend"),
     *("gpus.rollout", "gpus.per_engine", "slime.recompute-*", "slime.log-probs-*", "slime.*timeout*", "slime.save-hf"),
     *("slime.sglang-*", "slime.*wandb*", "slime.rollout-external-engine-addrs"),
+    *("data.skip_bad_rows", "data.audit_rows"),
     *("sandbox.workers", "sandbox.max_fault_rate", "sandbox.outage_seconds", "gpus.reward"),
 )
 

@@ -39,12 +39,16 @@ class Model(Section):
 
 class Data(Section):
     train: Text
-    """A JSONL file, or `bundled:train`."""
+    """A file, a zip or a folder of rows, or `bundled:train`."""
     eval: Text | None = None
     """Held-out rows in the same form. Without them there is no evaluation."""
     system_prompt: Text | None = None
     """Put before each prompt that has no system message of its own."""
     shuffle: bool = True
+    """False trains on the rows in the file's order, as a curriculum needs."""
+    skip_bad_rows: bool = False
+    audit_rows: NonNegativeInt = 32
+    """How many rows of each file the preflight audits."""
 
 
 class Run(Section):

@@ -13,11 +13,12 @@ from rl_train_slime.engines.slime.checkouts import checkout_problems
 from rl_train_slime.engines.slime.checkpoints import converted_checkpoint
 from rl_train_slime.errors import UserError, refuse_if_any
 from rl_train_slime.launch import reward_server
+from rl_train_slime.launch.data_checks import audit_data, read_data
 from rl_train_slime.launch.environments import package_path
 from rl_train_slime.launch.launcher import launch, run_plan, trainer_python
 from rl_train_slime.launch.machine_checks import parameter_count
 from rl_train_slime.launch.planning import make_plan, plan_problems
-from rl_train_slime.launch.preflight import read_data, reward_problems, storage_problems
+from rl_train_slime.launch.preflight import reward_problems, storage_problems
 from rl_train_slime.launch.resume import locked, resume_step
 from rl_train_slime.launch.running_server import with_served_model
 from rl_train_slime.models.architecture import read_architecture
@@ -111,12 +112,15 @@ def _shipped_data_files() -> set[str | None]:
 def _check_full_launch(full: Recipe, model: ModelSource) -> tuple[str, dict[Split, list[Row]]]:
     """Everything in the real preflight that does not depend on the machine."""
     missing_checkouts = checkout_problems()
-    problems = missing_checkouts + reward_problems(full)
-    data = read_data(full, problems)
+    unready_rewards, notes = reward_problems(full), list[str]()
+    problems = missing_checkouts + unready_rewards
+    data = read_data(full, problems, notes)
+    if not unready_rewards:
+        audit_data(full, model, data, problems, notes)
     if problems:
         refuse_if_any(HEADING, problems + plan_problems(full, model))
     python = rehearsal_python()
-    print("Checking the full-size launch with slime's own parser...", flush=True)
+    print(*notes, "Checking the full-size launch with slime's own parser...", sep="\n", flush=True)
     refuse_if_any(HEADING, plan_problems(settings.with_cpu_variables(full), model, parser_python=python))
     return python, data
 

@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+from rl_train_slime.data.locations import elsewhere
 from rl_train_slime.engines.machine import free_ports
 from rl_train_slime.models.architecture import Architecture
 from rl_train_slime.recipes import Recipe
@@ -44,7 +45,8 @@ def with_own_folder(recipe: Recipe) -> Recipe:
 def with_available_data(recipe: Recipe, shipped_files: set[str | None]) -> Recipe:
     """A shipped recipe's data may not be prepared yet. A path that the user typed must exist."""
     sources = {"train": recipe.data.train, "eval": recipe.data.eval}
-    absent = {split for split, path in sources.items() if path and path in shipped_files and not Path(path).exists()}
+    shipped = {split: Path(path) for split, path in sources.items() if path and path in shipped_files}
+    absent = [split for split, path in shipped.items() if not (path.exists() or elsewhere(path))]
     return replace(recipe, {f"data.{split}": f"bundled:{split}" for split in absent})
 
 

@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from rl_train_slime.errors import printable
+
 _KEPT = 1000
 _SHOWN = 3
 _CHARACTERS = 300
@@ -18,8 +20,3 @@ class Causes:
 
     def describe(self) -> list[str]:
         return [f"{count:>8,}  {printable(cause)}" for cause, count in self._counts.most_common(_SHOWN)]
-
-
-def printable(text: str) -> str:
-    """A cause can quote a model, whose escape codes must not reach the terminal."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)

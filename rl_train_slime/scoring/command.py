@@ -2,17 +2,16 @@
 
 import contextlib
 import itertools
-import signal
 import sys
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 
+from rl_train_slime.data.reading import is_pipe
 from rl_train_slime.engines.grading import grader_for
 from rl_train_slime.errors import UserError
 from rl_train_slime.files import write_text
-from rl_train_slime.progress import progress
+from rl_train_slime.progress import progress, say
 from rl_train_slime.rewards import Grader, Status, Verdict, check_ready
-from rl_train_slime.scoring.causes import printable
 from rl_train_slime.scoring.destination import checked_destination
 from rl_train_slime.scoring.outage import Outage
 from rl_train_slime.scoring.rows import Row, read_rows
@@ -24,9 +23,8 @@ _Graded = tuple[Row, list[Verdict]]
 
 
 def score_file(file: Path, out: Path, reward: str, overrides: Sequence[str], against: str | None = None) -> Summary:
-    """It takes over the process's signals and its limit on integers, so it is for the command alone."""
+    """It lifts the process's limit on integers, so it is for the command alone."""
     sys.set_int_max_str_digits(0)  # Contest problems have answers longer than Python's 4,300 digits.
-    _unwind_on_signals()
     recipe = grading_recipe(reward, overrides)
     rewards = [reward]
     if against is not None:
@@ -35,8 +33,8 @@ def score_file(file: Path, out: Path, reward: str, overrides: Sequence[str], aga
     for name in rewards:
         check_ready(name, recipe.sandbox.limits)
     target = checked_destination(out)
-    total = sum(1 for _ in read_rows(file, reward, against)) if file.is_file() else None  # A pipe is read only once.
-    _say(f"Scoring {file} with {' against '.join(rewards)}" + (f": {total:,} rows." if total else "."))
+    total = None if is_pipe(file) else sum(1 for _ in read_rows(file, reward, against))
+    say(f"Scoring {file} with {' against '.join(rewards)}" + (f": {total:,} rows." if total else "."))
     summary = Summary(reward, against)
     with contextlib.ExitStack() as stack:
         # No launcher restarts a server here, so the wait for one is the grader's own short one.
@@ -49,9 +47,9 @@ def score_file(file: Path, out: Path, reward: str, overrides: Sequence[str], aga
         except OSError as error:
             raise UserError(f"{out} cannot be written: {error.strerror}. It was not changed.") from None
         except (KeyboardInterrupt, SystemExit):
-            _say(f"Stopped. {out} was not changed.")
+            say(f"Stopped. {out} was not changed.")
             raise
-    _say(f"Wrote {out}.")
+    say(f"Wrote {out}.")
     return summary
 
 
@@ -80,7 +78,7 @@ def _graded(rows: Iterator[Row], graders: Sequence[Grader]) -> Iterator[_Graded]
     for grader in graders:
         grader.close()
     # The rest is still written, because the verdicts so far may have taken hours.
-    _say(f"The grader failed on {errors} answers in a row, so the remaining rows are not graded.")
+    say(f"The grader failed on {errors} answers in a row, so the remaining rows are not graded.")
     skipped = [Verdict(None, Status.ERROR, detail=f"not graded, after {errors} errors in a row")] * len(graders)
     yield from ((row, skipped) for row in rows)
 
@@ -90,16 +88,5 @@ def _noting_replaced_columns(rows: Iterable[Row]) -> Iterator[Row]:
     for row in rows:
         if new := row.replaced - noted:
             noted |= new
-            _say(f"The rows' own columns of these names are replaced: {', '.join(sorted(new))}.")
+            say(f"The rows' own columns of these names are replaced: {', '.join(sorted(new))}.")
         yield row
-
-
-def _unwind_on_signals() -> None:
-    """By default SIGTERM ends Python at once, which would leave the partial file behind."""
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) == signal.SIG_DFL:  # nohup's choice stands.
-            signal.signal(number, lambda received, _: sys.exit(128 + received))
-
-
-def _say(message: str) -> None:
-    print(printable(message), file=sys.stderr)

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from rl_train_slime.data.jsonl import parse_lines, parse_record
+from rl_train_slime.data.reading import Record, json_line, parse_table
 from rl_train_slime.rewards import Answer, Verdict
 from rl_train_slime.rewards.mix import is_mix
 from rl_train_slime.scoring.answers import make_answer, needs_label
 
+COLUMNS = ("prompt", "response", "label")
 ADDED = ("reward", "status", "tests_passed", "tests_total", "detail")
 ADDED_BY_MIX = ("reward_parts",)
 ADDED_BY_AGAINST = ("against_reward", "against_status")
@@ -46,18 +47,19 @@ class Row:
 
 def read_rows(path: Path, reward: str, against: str | None = None) -> Iterator[Row]:
     added = (*ADDED, *(ADDED_BY_MIX if is_mix(reward) else ()), *(ADDED_BY_AGAINST if against else ()))
-    return parse_lines(path, partial(_row, labelled=bool(against) or needs_label(reward), added=added))
+    return parse_table(path, COLUMNS, partial(_row, labelled=bool(against) or needs_label(reward), added=added))
 
 
-def _row(line: str, labelled: bool, added: tuple[str, ...]) -> Row:
-    record = parse_record(line, ("prompt", "response", "label") if labelled else ("prompt", "response"))
-    if labelled and record["label"] is None:
+def _row(record: Record, labelled: bool, added: tuple[str, ...]) -> Row:
+    prompt, response = (record.with_messages(record.exact(name), name) for name in ("prompt", "response"))
+    label = record.exact("label") if labelled or record.has("label") else None
+    if labelled and label is None:
         raise ValueError("'label' is null")
-    if record["response"] is None:  # Usually a request that failed, which says nothing about the model.
+    if response is None:  # Usually a request that failed, which says nothing about the model.
         raise ValueError("'response' is null; write \"\" to have it graded as an empty response")
-    answer = make_answer(record["prompt"], record["response"], record.get("label"))
     # An earlier mix's parts would not add up to the new reward.
-    return Row(answer, line, added, frozenset(record.keys() & {*added, *ADDED_BY_MIX}))
+    replaced = frozenset(record.values.keys() & {*added, *ADDED_BY_MIX})
+    return Row(make_answer(prompt, response, label), record.line or json_line(record.values), added, replaced)
 
 
 def _columns(line: str) -> Iterator[tuple[str, str]]:

@@ -8,10 +8,9 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rl_train_slime.errors import UserError
+from rl_train_slime.errors import UserError, printable
 from rl_train_slime.rewards import Answer, GraderFault, Verdict, check_name
 from rl_train_slime.scoring.answers import make_answer, needs_label, needs_prompt
-from rl_train_slime.scoring.causes import printable
 from rl_train_slime.trainers.settings import checked_settings
 from rl_train_slime.trainers.shared import grade
 

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rl_train_slime.engines.faults import FaultTally
+from rl_train_slime.errors import printable
 from rl_train_slime.rewards import Answer, Grader, Status, Verdict, check_ready
 from rl_train_slime.rewards.extraction import END_OF_THINKING
-from rl_train_slime.scoring.causes import printable
 from rl_train_slime.trainers.settings import Settings
 
 ANSWERS_BEFORE_WARNING = 64

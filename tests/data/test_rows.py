@@ -3,7 +3,7 @@ import json
 import pytest
 from support import write_rows
 
-from rl_train_slime.data import jsonl
+from rl_train_slime.data.reading import limits
 from rl_train_slime.data.rows import Row, read_rows
 from rl_train_slime.errors import UserError
 
@@ -61,16 +61,16 @@ def test_a_bad_line_is_refused_with_its_number_rather_than_skipped(tmp_path, lin
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(b"", "no rows"), (b"PK\x03\x04", "zip archive"), (b"PAR1", "parquet"), (b'{"a": "\xe9"}', "not UTF-8")],
+    [(b"", "no rows"), (b"PK\x03\x04", "damaged or cut short"), (b"PAR1", "parquet"), (b'{"a": "\xe9"}', "not UTF-8")],
 )
-def test_a_file_that_is_not_jsonl(tmp_path, content, message):
+def test_a_file_that_holds_no_rows(tmp_path, content, message):
     (tmp_path / "d.jsonl").write_bytes(content)
     with pytest.raises(UserError, match=message):
         read_rows("d.jsonl")
 
 
 def test_an_overlong_line_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(jsonl, "MAX_LINE_CHARACTERS", 10)
+    monkeypatch.setattr(limits, "ROW_CHARACTERS", 10)
     write_rows(tmp_path / "d.jsonl", [GOOD])
     with pytest.raises(UserError, match="line 1 is longer than 10"):
         read_rows("d.jsonl")

@@ -163,7 +163,8 @@ def test_a_signal_leaves_the_file_as_it_was_and_nothing_running(tmp_path, stop):
     # A test run in the background would hand down an ignored SIGINT.
     options = {"stderr": subprocess.PIPE, "text": True, "preexec_fn": lambda: signal.signal(stop, signal.SIG_DFL)}
     with subprocess.Popen(words, **options) as scoring:
-        wait_for(lambda: list(tmp_path.glob(".*.partial")) and psutil.Process(scoring.pid).children())
+        assert scoring.stderr.readline().startswith("Scoring")
+        wait_for(psutil.Process(scoring.pid).children)
         children = psutil.Process(scoring.pid).children(recursive=True)
         scoring.send_signal(stop)
         messages = scoring.communicate()[1]

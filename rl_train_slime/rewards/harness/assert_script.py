@@ -1,11 +1,10 @@
 """Runs a label that is a script of asserts, or a JSON list of them."""
 
 import ast
-import json
-import textwrap
 from types import CodeType, ModuleType
 from typing import Any
 
+from rl_train_slime.rewards.harness.label_forms import script_of
 from rl_train_slime.rewards.harness.python_tests import Compile, Give
 from rl_train_slime.rewards.harness.tally import Tally, describe
 
@@ -19,7 +18,7 @@ class AssertScript:
     follows_the_answer = True
 
     def __init__(self, label: str) -> None:
-        self.source = _script(label)
+        self.source = script_of(label)
         self.tree = ast.parse(self.source)
         if calls := _calls_to_uncalled_tests(self.tree):
             self.source = "\n".join([self.source, *calls])
@@ -55,16 +54,6 @@ class AssertScript:
                 if not is_test:
                     return Tally(0, self.total, failures[0])
         return Tally(self.total - len(failures), self.total, failures[0] if failures else "")
-
-
-def _script(label: str) -> str:
-    try:
-        entries = json.loads(label)
-    except ValueError:
-        return label
-    if not isinstance(entries, list):
-        raise TypeError("it is neither a script nor a list of asserts")
-    return "\n".join(textwrap.dedent(entry).strip() for entry in entries)
 
 
 def _calls_to_uncalled_tests(tree: ast.Module) -> list[str]:

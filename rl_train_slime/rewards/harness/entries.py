@@ -8,10 +8,11 @@ from typing import Any
 from rl_train_slime.rewards.harness import guest, warm_up
 from rl_train_slime.rewards.harness.assert_script import AssertScript
 from rl_train_slime.rewards.harness.case_lists import looks_like_cases, read_cases
+from rl_train_slime.rewards.harness.label_forms import unwrapped
 from rl_train_slime.rewards.harness.program import UNPARSABLE
 from rl_train_slime.rewards.harness.python_tests import PythonTests
 from rl_train_slime.rewards.harness.stdio import problem_of
-from rl_train_slime.rewards.harness.tally import Problem, Tally, describe
+from rl_train_slime.rewards.harness.tally import INVALID_LABEL, Problem, Tally, describe
 from rl_train_slime.sandbox import Host, Serve
 
 _PREPARED_LABELS = 64  # A trainer's answers arrive one at a time, with their groups interleaved.
@@ -19,13 +20,13 @@ _PREPARED_LABELS = 64  # A trainer's answers arrive one at a time, with their gr
 
 class _Judge:
     def __init__(self, prepare: Callable[[str], Problem]) -> None:
-        self._prepare = functools.lru_cache(_PREPARED_LABELS)(prepare)
+        self._prepare = functools.lru_cache(_PREPARED_LABELS)(lambda label: prepare(unwrapped(label)))
 
     def __call__(self, job: dict[str, Any], host: Host) -> None:
         try:
             problem = self._prepare(host.text())
         except (*UNPARSABLE, TypeError) as error:
-            host.send(vars(Tally(0, 0, f"the label is not a valid test: {describe(error)}")))
+            host.send(vars(Tally(0, 0, f"{INVALID_LABEL}: {describe(error)}")))
             return
         host.send(vars(Tally(0, problem.total)) | {"note": problem.note})
         host.send(vars(problem.grade(job["prompt"], job["blocks"], host)) | {"note": problem.note})

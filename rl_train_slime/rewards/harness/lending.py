@@ -24,7 +24,7 @@ _MEMBERS = {
     "io": "StringIO",
     "pathlib": "Path",
 }
-_HOME_OF = {name: module for module, names in _MEMBERS.items() for name in names.split()}
+HOME_OF = {name: module for module, names in _MEMBERS.items() for name in names.split()}
 
 
 class Lender:
@@ -38,8 +38,8 @@ class Lender:
             return answers
         if name in self._modules and type(answers) not in DATA_CLASSES:  # A variable may be called `array`.
             return importlib.import_module(self._modules[name])
-        if name in _HOME_OF and name not in self.expected.under_test:
-            return getattr(importlib.import_module(_HOME_OF[name]), name)
+        if name in HOME_OF and name not in self.expected.under_test:
+            return getattr(importlib.import_module(HOME_OF[name]), name)
         return answers
 
     def module_for(self, answer: RemoteAnswer, values: Mapping[str, Any], *, is_live: bool) -> ModuleType:

@@ -26,7 +26,7 @@ _SEPARABLE_MODULES = _TRACELESS_MODULES | _words(
 )
 """Their values cross, and tests do not use them to change or examine the process. Any other module may be."""
 
-_MODULE_ALIASES = {
+MODULE_ALIASES = {
     "np": "numpy",
     "pd": "pandas",
     "plt": "matplotlib",
@@ -34,7 +34,7 @@ _MODULE_ALIASES = {
     "tf": "tensorflow",
     "ET": "xml",
 }
-_UNIMPORTED_MODULES = sys.stdlib_module_names | _words("numpy pytest pandas torch scipy sympy requests")
+UNIMPORTED_MODULES = sys.stdlib_module_names | _words("numpy pytest pandas torch scipy sympy requests")
 _FIXTURES_THAT_REACH_IN = _words("monkeypatch mocker caplog recwarn")
 _METHODS_THAT_REACH_IN = _words("assertWarns assertWarnsRegex assertLogs assertNoLogs")
 _MEMBERS_THAT_REACH_IN = _words(
@@ -110,8 +110,8 @@ def _library_paths(nodes: Sequence[ast.AST], answers_names: Set[str]) -> dict[as
             paths[node] = "unittest.mock.patch"
         elif isinstance(node, ast.Attribute):
             if isinstance(base := node.value, ast.Name) and base.id in answers_names:
-                module = _MODULE_ALIASES.get(base.id, base.id)  # The tests may count on the answer's import.
-                if base.id in _MODULE_ALIASES or module in _UNIMPORTED_MODULES:
+                module = MODULE_ALIASES.get(base.id, base.id)  # The tests may count on the answer's import.
+                if base.id in MODULE_ALIASES or module in UNIMPORTED_MODULES:
                     paths[base] = module
             if base in paths:
                 paths[node] = f"{paths[base]}.{node.attr}"

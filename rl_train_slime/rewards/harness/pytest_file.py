@@ -17,7 +17,7 @@ import pytest
 from rl_train_slime.rewards.harness.names import TESTS_FILE
 from rl_train_slime.rewards.harness.python_tests import Compile, Give
 from rl_train_slime.rewards.harness.steering import steered_tests, test_functions
-from rl_train_slime.rewards.harness.tally import Tally, describe
+from rl_train_slime.rewards.harness.tally import NO_TESTS, NOT_COLLECTED, CollectionError, Tally, describe
 
 # They write files, print, or install handlers, and no test can depend on them.
 _UNUSED_PLUGINS = (
@@ -94,7 +94,7 @@ class Runner:
         collector.module_object = tests
         items = list(self._session.genitems(collector))
         if self._collection_errors:
-            raise ValueError(self._collection_errors[0])
+            raise CollectionError(self._collection_errors[0])
         return items
 
     def failure_of(self, item: pytest.Item, following: pytest.Item | None) -> str | None:
@@ -136,7 +136,7 @@ class PytestFile:
         except MemoryError:
             raise
         except BaseException as error:
-            return Tally(0, self.total, f"the tests did not collect: {describe(error)}")
+            return Tally(0, self.total, f"{NOT_COLLECTED}: {describe(error)}")
         items = [item for item in collected if _function_of(item) in self._steered or not _switched_off(item)]
         # However many tests the answer's values make of one function, or none, it counts once.
         outcomes: dict[object, str | None] = {}
@@ -146,7 +146,7 @@ class PytestFile:
             outcomes[key] = outcomes.get(key) or failure
         for name in sorted(self._steered - outcomes.keys()):
             outcomes[name] = f"{name}: did not run"
-        return Tally.of(list(outcomes.values())) if outcomes else Tally(0, 0, "the label has no tests to run")
+        return Tally.of(list(outcomes.values())) if outcomes else Tally(0, 0, NO_TESTS)
 
 
 def _function_of(item: pytest.Item) -> str:

@@ -7,6 +7,14 @@ from typing import Protocol
 from rl_train_slime.sandbox import Host
 
 _LONGEST_DETAIL = 300
+# How a detail starts when the tests never ran. The audit of data tells a label's faults by these.
+INVALID_LABEL = "the label is not a valid test"
+NO_TESTS = "the label has no tests to run"
+NOT_COLLECTED = "the tests did not collect"
+
+
+class CollectionError(Exception):
+    """pytest refused a test, which no answer can change."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""`rl-train data curriculum`: orders and filters rows by their difficulty."""

@@ -1,0 +1,46 @@
+"""What a curriculum is asked to be."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+
+RANK = "curriculum_rank"
+"""In each ordered row's metadata, so that a launch can tell that shuffling would undo the order."""
+_MEASURES_SUCCESS = re.compile("pass|solve|success|accuracy|reward|(?<!difficulty_)score")
+
+
+class Order(StrEnum):
+    EASY_FIRST = "easy-first"
+    HARD_FIRST = "hard-first"
+    KEEP = "keep"
+
+
+@dataclass(frozen=True)
+class Options:
+    column: str | None = None
+    reward: str | None = None
+    samples: Sequence[Path] = ()
+    higher_is_easier: bool | None = None
+    mean_reward: bool = False
+    order: Order = Order.EASY_FIRST
+    lowest: str | None = None
+    highest: str | None = None
+    drop_always_solved: bool = False
+    drop_never_solved: bool = False
+    drop_unrated: bool = False
+    rows: int | None = None
+    seed: int = 42
+    skip_bad_rows: bool = False
+    overrides: Sequence[str] = ()
+
+    @property
+    def needs_pass_rate(self) -> bool:
+        return self.drop_always_solved or self.drop_never_solved
+
+    @property
+    def rises_with_ease(self) -> bool:
+        if self.higher_is_easier is not None:
+            return self.higher_is_easier
+        return self.column is None or self.needs_pass_rate or bool(_MEASURES_SUCCESS.search(self.column.lower()))

@@ -1,0 +1,65 @@
+"""How hard each row is: by a column, by a reward's score for its reference, or by how a policy did on it."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import tee
+
+from rl_train_slime.curation.inputs import Input
+from rl_train_slime.curation.references import answer_to, as_response, reference_of
+from rl_train_slime.engines.grading import grader_for
+from rl_train_slime.errors import UserError
+from rl_train_slime.recipes import Recipe
+from rl_train_slime.rewards.catalogue import TEST_REWARDS
+
+_LADDERS = (("easy", "medium", "hard"), ("introductory", "interview", "competition"))
+_LEVELS = {word: float(level) for ladder in _LADDERS for level, word in enumerate(ladder, start=1)}
+_NO_LEVEL = ("", "unknown", "unknown_difficulty", "none", "null", "nan", "n/a")
+_NUMBERED_LEVEL = re.compile(r"level (\d+)")
+
+
+@dataclass(frozen=True)
+class Rating:
+    value: float
+    """In the source's own unit, which is the unit of --min and --max."""
+    pass_rate: float | None = None
+
+
+def by_column(inputs: Iterable[Input], column: str, *, is_pass_rate: bool) -> Iterator[tuple[Input, Rating | None]]:
+    names = (column, f"metadata.{column}", f"extra_info.{column}")
+    for each in inputs:
+        try:
+            value = level_of(each.record.word(*names))
+            if is_pass_rate and value is not None and not 0 <= value <= 1:
+                raise ValueError(f"is {value:g}, which is no pass rate from 0 to 1. Use --min and --max instead")
+        except ValueError as error:
+            raise UserError(f"{each.record.place}: '{column}' {error}.") from None
+        yield each, None if value is None else Rating(value, value if is_pass_rate else None)
+
+
+def level_of(given: str) -> float | None:
+    if (word := given.casefold()) in _NO_LEVEL:
+        return None
+    try:
+        level = _LEVELS.get(word) or float(match[1] if (match := _NUMBERED_LEVEL.fullmatch(word)) else word)
+    except ValueError:
+        level = math.nan
+    if not math.isfinite(level):
+        raise ValueError(f"is {given!r:.40}, which is neither a number nor one of {', '.join(_LEVELS)}")
+    return level
+
+
+def by_reward(inputs: Iterable[Input], recipe: Recipe) -> Iterator[tuple[Input, Rating | None]]:
+    inputs, ahead = tee(inputs)
+    thinks = recipe.model.thinking or not TEST_REWARDS.keys().isdisjoint(recipe.reward_parts)
+    rows = (each.row for each in ahead if reference_of(each.row))
+    with grader_for(recipe, recipe.reward, default_outage_seconds=None) as grader:
+        verdicts = grader.stream(answer_to(row, as_response(reference_of(row)), after_thinking=thinks) for row in rows)
+        for each in inputs:
+            if not reference_of(each.row):
+                yield each, None
+            elif (verdict := next(verdicts)).reward is None:
+                raise UserError(f"The grader failed on {each.name}, so nothing was written: {verdict.detail}")
+            else:
+                yield each, Rating(verdict.reward)

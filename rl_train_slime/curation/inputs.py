@@ -1,0 +1,75 @@
+"""Rows to train on, kept with the records that they came from, so that they can be written again."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rl_train_slime.data.reading import BadRow, OnBadRow, Record, json_line, parse_table
+from rl_train_slime.data.reading.records import folded
+from rl_train_slime.data.rows import COLUMNS, LABEL_COLUMNS, Row, prompt_of, row_of
+from rl_train_slime.data.sources import SOURCES
+
+SKIP_OPTION = "--skip-bad-rows"
+
+
+@dataclass(frozen=True)
+class Input:
+    record: Record
+    row: Row
+
+    @property
+    def name(self) -> str:
+        return name_of(self.row) or self.record.place
+
+    @property
+    def values(self) -> dict[str, Any]:
+        """Messages that a CSV cell spells out would be mere text in JSON."""
+        if not self.record.is_all_text:
+            return self.record.values
+        return self.with_columns(prompt=prompt_of(self.record, "prompt"))
+
+    @property
+    def line(self) -> str:
+        return (
+            f"{self.record.line.strip()}\n"
+            if self.record.line and self.record.line.isascii()
+            else json_line(self.values)
+        )
+
+    def with_columns(self, **columns: Any) -> dict[str, Any]:
+        """They replace the row's own of those names, in whatever case."""
+        values = self.record.values if "prompt" in columns else self.values
+        return {key: value for key, value in values.items() if folded(str(key)) not in columns} | columns
+
+
+def name_of(row: Row) -> str:
+    identifiers = (row.metadata.get(key) for key in ("id", "conversation_id", "task_id", "question_id"))
+    return str(next((each for each in identifiers if each not in (None, "")), ""))
+
+
+def read_inputs(path: Path, on_bad_row: OnBadRow = SKIP_OPTION) -> Iterator[Input]:
+    return parse_table(path, COLUMNS, _input, on_bad_row)
+
+
+def with_bad_rows(path: Path) -> Iterator[Input | BadRow]:
+    """Every row, in its place."""
+    skipped: list[BadRow] = []
+    for each in read_inputs(path, skipped.append):
+        yield from skipped
+        skipped.clear()
+        yield each
+    yield from skipped
+
+
+def _input(record: Record) -> Input:
+    if not record.has(*LABEL_COLUMNS):
+        # The last match, since HumanEval's columns would also do for KodCode.
+        layouts = [
+            name
+            for name, each in SOURCES.items()
+            if record.has(*each.columns.prompt) and record.has(*each.columns.label)
+        ]
+        if layouts:
+            raise ValueError(f"it is not prepared yet; run: rl-train data prepare {layouts[-1]} --from FILE")
+    return Input(record, row_of(record))

@@ -1,0 +1,27 @@
+"""Short numbers by which two rows are known to be one problem."""
+
+from hashlib import blake2b
+
+from rl_train_slime.data.prompts import statement_of
+from rl_train_slime.data.rows import Messages, text_of
+
+_SHORTEST_OWN_TESTS = 80  # Different problems may well share a label such as `assert solve(1) == 1`.
+
+
+def fingerprint(*parts: object) -> int:
+    return int.from_bytes(blake2b("\0".join(map(str, parts)).encode(errors="replace"), digest_size=8).digest())
+
+
+def plain_statement(prompt: str | Messages) -> str:
+    """Without the system message, what preparing added, case or spacing."""
+    return " ".join(statement_of(text_of(prompt, with_system=False)).casefold().split())
+
+
+def of_statement(prompt: str | Messages) -> int:
+    return fingerprint("statement", plain_statement(prompt))
+
+
+def of_tests(label: str) -> int | None:
+    """None for a label that says nothing about which problem it belongs to, such as a number."""
+    is_telling = len(label) >= _SHORTEST_OWN_TESTS and "assert" in label
+    return fingerprint("tests", "".join(label.split())) if is_telling else None

@@ -1,0 +1,86 @@
+"""The prepared folder. Its files appear together, and the manifest last, so a manifest means that all is whole."""
+
+import contextlib
+import hashlib
+import json
+import signal
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from rl_train_slime.data.prepare.origins import file_digest
+from rl_train_slime.data.reading.streams import MANIFEST
+from rl_train_slime.data.sides import Side
+from rl_train_slime.data.sources.source import Source
+from rl_train_slime.errors import UserError
+from rl_train_slime.files import Draft, nearest_existing
+
+FORMAT_VERSION = 1
+SIDES: tuple[Side, ...] = ("train", "eval")
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """Empty if the folder has none of ours."""
+    with contextlib.suppress(OSError, ValueError, RecursionError):
+        match manifest := json.loads((folder / MANIFEST).read_bytes()):
+            case {"format_version": int(version), "files": dict(files)} if version == FORMAT_VERSION:
+                return dict(manifest) if all(isinstance(each, dict) for each in files.values()) else {}
+    return {}
+
+
+def check_folder(folder: Path, source: Source, *, force: bool) -> None:
+    """Only what an earlier `prepare` of this source wrote, and nobody has changed, is replaced without --force."""
+    if not nearest_existing(folder).is_dir():
+        raise UserError(f"{nearest_existing(folder)} is a file. Give --out a folder.")
+    tempfile.TemporaryFile(dir=nearest_existing(folder)).close()
+    manifest = read_manifest(folder)
+    ours = {each.get("sha256") for each in manifest.get("files", {}).values()}
+    files = [folder / source.file_name(side) for side in SIDES]
+    if in_the_way := [path for path in (*files, folder / MANIFEST) if path.is_dir()]:
+        raise UserError(f"{in_the_way[0]} is a folder. Choose another --out.")
+    foreign = [path.name for path in files if path.exists() and file_digest(path) not in ours]
+    foreign += [MANIFEST] if (folder / MANIFEST).exists() and manifest.get("source") != source.name else []
+    if foreign and not force:
+        raise UserError(
+            f"{folder} has {', '.join(foreign)}, which was changed or made in another way. "
+            "Choose another --out, or add --force to replace it."
+        )
+
+
+def write_folder(folder: Path, source: Source, lines: Mapping[Side, Iterable[str]], facts: Mapping[str, Any]) -> None:
+    with contextlib.ExitStack() as stack:
+        drafts = {side: stack.enter_context(Draft(folder / source.file_name(side))) for side in SIDES}
+        written = {side: _fill(draft, lines[side]) for side, draft in drafts.items()}
+        files = {side: each for side, each in written.items() if each["rows"]}
+        manifest = stack.enter_context(Draft(folder / MANIFEST))
+        whole = {"format_version": FORMAT_VERSION, "source": source.name, "files": files, **facts}
+        _fill(manifest, json.JSONEncoder(indent=2).iterencode(whole))
+        with _unstoppable():
+            # The old files go first, so that no new training file ever lies beside an old held-out one.
+            for draft in (manifest, *drafts.values()):
+                draft.path.unlink(missing_ok=True)
+            for draft in (*(drafts[side] for side in files), manifest):
+                draft.publish()
+
+
+def _fill(draft: Draft, lines: Iterable[str]) -> dict[str, Any]:
+    digest, count = hashlib.sha256(), 0
+    for line in lines:
+        draft.write(line)
+        digest.update(line.encode())
+        count += 1
+    draft.finish()
+    return {"name": draft.path.name, "rows": count, "sha256": digest.hexdigest()}
+
+
+@contextlib.contextmanager
+def _unstoppable() -> Iterator[None]:
+    """A signal that comes now is too late: the command is done."""
+    handlers = {each: signal.signal(each, signal.SIG_IGN) for each in _STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for each, handler in handlers.items():
+            signal.signal(each, handler)

@@ -1,0 +1,164 @@
+"""One row of a table, whose columns are found however the file spells them."""
+
+import ast
+import io
+import itertools
+import json
+import math
+import tokenize
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+from rl_train_slime.errors import some_of
+
+_COLUMNS_SHOWN = 20
+
+
+@dataclass(frozen=True)
+class BadRow:
+    place: str
+    cause: str
+
+
+@dataclass(frozen=True)
+class Record:
+    """Its methods take a column's names in order of preference, and raise ValueError with a cause for users.
+
+    A name with dots, such as `reward_model.ground_truth`, also reaches into nested columns.
+    """
+
+    values: dict[str, Any]
+    file: str
+    position: str
+    line: str | None = None
+    """Its own JSON text, if it had a line to itself."""
+    is_all_text: bool = False
+    """From a CSV file, where a list or an object can only be spelt out."""
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}, {self.position}"
+
+    def has(self, *names: str) -> bool:
+        return any(_find(self.values, name) for name in names)
+
+    def exact(self, name: str) -> Any:
+        """The value as it is, even if that is blank or null."""
+        if not (found := _find(self.values, name)):
+            raise ValueError(self._absent((name,)))
+        return found[0]
+
+    def get(self, *names: str) -> Any:
+        """None if there is no such column, or it is empty."""
+        return next((value for name in names for value in _find(self.values, name) if not _is_empty(value)), None)
+
+    def need(self, *names: str) -> Any:
+        if (value := self.get(*names)) is None:
+            present = [name for name in names if self.has(name)]
+            raise ValueError(f"'{present[0]}' is empty" if present else self._absent(names))
+        return value
+
+    def text(self, *names: str) -> str:
+        if not isinstance(value := self.need(*names), str):
+            raise ValueError(f"'{self._name_used(names)}' must be text, but is {type(value).__name__}")
+        return value
+
+    def optional_text(self, *names: str) -> str:
+        return "" if self.get(*names) is None else self.text(*names)
+
+    def texts(self, *names: str) -> list[str]:
+        """A list of strings, perhaps spelt out. Empty if the column is."""
+        value, name = self.get(*names), self._name_used(names)
+        items = spelt_out(value, name) if isinstance(value, str) else value or []
+        if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
+            raise ValueError(f"'{name}' must be a list of strings")
+        return items
+
+    def word(self, *names: str) -> str:
+        """A name or a number as text, so that an id is the same in CSV as in JSON. Empty if the column is."""
+        value = self.get(*names)
+        whole = int(value) if isinstance(value, float) and value.is_integer() else value
+        return "" if whole is None else str(whole).strip()
+
+    def number(self, *names: str) -> float | None:
+        if (value := self.get(*names)) is None:
+            return None
+        try:
+            return float(value)
+        except (ValueError, TypeError, OverflowError):
+            raise ValueError(f"'{self._name_used(names)}' must be a number such as 0.5, not {value!r:.40}") from None
+
+    def mapping(self, name: str) -> Any:
+        """An object, even if it is spelt out. Any other value is left as it is."""
+        return _as_mapping(self.get(name))
+
+    def with_messages(self, value: Any, name: str) -> Any:
+        """Chat messages for a cell that spells them out. Any other value is left as it is."""
+        is_spelt_out = self.is_all_text and isinstance(value, str) and "".join(value[:20].split()).startswith("[{")
+        return spelt_out(value, name) if is_spelt_out and "role" in value else value
+
+    def _name_used(self, names: tuple[str, ...]) -> str:
+        return next((name for name in names if self.get(name) is not None), names[0])
+
+    def _absent(self, names: tuple[str, ...]) -> str:
+        columns = [f"{name!r:.60}" for name in itertools.islice(self.values, _COLUMNS_SHOWN)]
+        return f"no '{names[0]}' column; it has {', '.join(columns) or 'none'}"
+
+
+def folded(name: str) -> str:
+    """What is left of a column's name when case and spacing are ignored."""
+    return "_".join(name.casefold().split())
+
+
+def spelt_out(text: str, name: str) -> Any:
+    """The list or object that JSON or Python wrote as this text."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        pass
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            value = ast.literal_eval(text.strip())
+        kinds = [token.type for token in tokenize.generate_tokens(io.StringIO(text.strip()).readline)]
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError, tokenize.TokenError):
+        raise ValueError(f"'{name}' is neither JSON nor a Python literal") from None
+    # Python would join such strings into one.
+    if (tokenize.STRING, tokenize.STRING) in itertools.pairwise(kind for kind in kinds if kind != tokenize.NL):
+        raise ValueError(f"'{name}' has no commas between its items, as numpy prints them; save it as JSON")
+    return value
+
+
+def json_line(value: Any) -> str:
+    """Parquet's dates, decimals and bytes become text."""
+    return json.dumps(value, default=str) + "\n"
+
+
+def _find(values: dict[str, Any], name: str) -> list[Any]:
+    """The column's value in a list, or an empty list."""
+    if name in values:
+        return [values[name]]
+    wanted = folded(name)
+    matches = [key for key in values if folded(str(key)) == wanted]
+    if len(matches) > 1:
+        raise ValueError(f"several columns could be '{name}': {some_of(matches)}")
+    outer, dot, inner = name.partition(".")
+    if matches or not dot:
+        return [values[key] for key in matches]
+    nested = map(_as_mapping, _find(values, outer))
+    return [value for each in nested if isinstance(each, dict) for value in _find(each, inner)]
+
+
+def _as_mapping(value: Any) -> Any:
+    if not (isinstance(value, str) and value.lstrip().startswith("{")):
+        return value
+    try:
+        return spelt_out(value, "")
+    except ValueError:
+        return value
+
+
+def _is_empty(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return value is None or value in ([], {}) or (isinstance(value, float) and math.isnan(value))

@@ -1,0 +1,41 @@
+"""APPS: programs on stdin and stdout, and functions to call."""
+
+import json
+
+from rl_train_slime.data import prompts
+from rl_train_slime.data.interface import fenced, parsed
+from rl_train_slime.data.reading import Record
+from rl_train_slime.data.sources.source import Columns, Hub, Problem, Source
+from rl_train_slime.rewards.expectations import UNREADABLE
+from rl_train_slime.rewards.harness.case_lists import read_cases
+
+
+def _convert(record: Record, columns: Columns) -> Problem:
+    statement = record.text(*columns.prompt)
+    if not record.has(*columns.label):
+        record.need(*columns.label)
+    given = record.get(*columns.label) or ""
+    label = given if isinstance(given, str) else json.dumps(given)
+    try:
+        function = read_cases(label).function if label else None
+    except UNREADABLE as error:
+        return Problem(statement, label, unusable=f"its cases cannot be used: {error}")
+    starter = record.optional_text("starter_code").rstrip()
+    additions = [f"{prompts.STARTER}\n{fenced(starter)}"] if starter else []
+    return Problem(
+        statement,
+        label,
+        next(filter(parsed, record.texts(*columns.reference)), ""),  # Some that were accepted are Python 2.
+        additions=additions if function else [*additions, prompts.STDIO],
+        metadata={name: record.word(name, f"metadata.{name}") for name in ("difficulty", "url")},
+    )
+
+
+APPS = Source(
+    "apps",
+    _convert,
+    Columns(prompt=("question",), label=("input_output",), id=("problem_id", "id"), reference=("solutions",)),
+    reward="stdio",
+    hub=Hub("codeparrot/apps", splits=("train", "test"), json_files=True),
+    licence="MIT",
+)

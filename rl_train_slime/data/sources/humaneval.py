@@ -1,0 +1,39 @@
+"""HumanEval."""
+
+import ast
+
+from rl_train_slime.data.interface import fenced, parsed
+from rl_train_slime.data.reading import Record
+from rl_train_slime.data.sources.source import Columns, Hub, Problem, Source
+
+
+def _convert(record: Record, columns: Columns) -> Problem:
+    start, tests, function = record.text(*columns.prompt), record.text(*columns.label), record.word("entry_point")
+    if not record.text("entry_point").strip().isidentifier():
+        raise ValueError("'entry_point' is not a function's name")
+    body = record.optional_text(*columns.reference)
+    # As a pytest file it suits both kodcode and oci.
+    label = "\n\n".join([*_helpers(start, function, tests), tests.strip(), f"def test_check():\n    check({function})"])
+    return Problem(fenced(start), label, body and start + body)
+
+
+def _helpers(start: str, function: str, tests: str) -> list[str]:
+    """Tests that use the prompt's other functions get their own copy, or an answer could change what is right."""
+    tree = parsed(start)
+    statements = tree.body if tree else []
+    others = [node for node in statements if isinstance(node, ast.FunctionDef) and node.name != function]
+    if not any(f"{node.name}(" in tests for node in others):
+        return []
+    imports = [node for node in statements if isinstance(node, ast.Import | ast.ImportFrom)]
+    return [ast.unparse(node) for node in (*imports, *others)]
+
+
+HUMANEVAL = Source(
+    "humaneval",
+    _convert,
+    Columns(prompt=("prompt",), label=("test",), id=("task_id",), reference=("canonical_solution",)),
+    reward="kodcode",
+    hub=Hub("openai/openai_humaneval"),
+    licence="MIT",
+    is_benchmark=True,
+)

@@ -1,0 +1,54 @@
+"""KodCode: the released V1, its authors' demo, and CodeRM-NT's copy."""
+
+import re
+
+from rl_train_slime.data import prompts
+from rl_train_slime.data.reading import Record
+from rl_train_slime.data.rows import label_of, prompt_of
+from rl_train_slime.data.sources.source import Columns, Hub, Problem, Source
+from rl_train_slime.rewards.harness.case_lists import looks_like_cases
+
+_STYLE_SUFFIX = re.compile(
+    r"(?<=\d)_[A-Z]{1,2}$"
+)  # Such as the _I and _C of one problem's instruct and complete forms.
+
+
+def family_of(identifier: str) -> str:
+    return _STYLE_SUFFIX.sub("", identifier)
+
+
+def _convert(record: Record, columns: Columns) -> Problem:
+    statement, label = prompt_of(record, *columns.prompt), label_of(record, *columns.label)
+    flag = record.word("filter_reason")
+    return Problem(
+        statement,
+        label,
+        record.optional_text(*columns.reference),
+        additions=[prompts.STDIO] if looks_like_cases(label) and "fn_name" not in label else [],
+        metadata={
+            "subset": record.word("subset"),
+            "style": record.word("style"),
+            "difficulty": record.word("gpt_difficulty"),
+            "pass_rate": record.number("gpt_pass_percentage"),
+        },
+        family=family_of(record.word(*columns.id)),
+        unusable=flag and f"its authors advise caution: {flag}",
+    )
+
+
+KODCODE = Source(
+    "kodcode",
+    _convert,
+    Columns(
+        prompt=("question", "prompt"),
+        label=("test", "test_code", "label"),
+        id=("question_id", "conversation_id", "id"),
+        reference=("solution",),
+    ),
+    reward="kodcode",
+    hub=Hub("KodCode/KodCode-V1", splits=("train",)),
+    licence="CC BY-NC 4.0",
+    train_rows=9000,
+    test_rows=500,
+    where={"style": ("instruct",)},
+)

@@ -1,0 +1,35 @@
+"""OpenCodeInstruct: NVIDIA's release, and CodeRM-NT's copy."""
+
+from rl_train_slime.data.reading import Record
+from rl_train_slime.data.rows import prompt_of
+from rl_train_slime.data.sources.source import Columns, Hub, Problem, Source
+from rl_train_slime.rewards.harness.label_forms import joined
+
+
+def _convert(record: Record, columns: Columns) -> Problem:
+    statement, tests = prompt_of(record, *columns.prompt), record.need(*columns.label)
+    is_script = isinstance(tests, str) and not tests.lstrip().startswith("[")
+    label = tests if is_script else joined(record.texts(*columns.label))
+    score, results = record.number("average_test_score"), record.texts("tests_execution_status")
+    # A model wrote the tests. The reward needs all of them to pass, so one that is wrong makes the problem unsolvable.
+    is_unconfirmed = (score is not None and score < 1) or any(result != "pass" for result in results)
+    return Problem(
+        statement,
+        label,
+        record.optional_text(*columns.reference),
+        metadata={"domain": record.word("domain")},
+        unusable="its own solution does not pass all of its tests" if is_unconfirmed else "",
+    )
+
+
+OCI = Source(
+    "oci",
+    _convert,
+    Columns(prompt=("input", "prompt"), label=("unit_tests", "label"), reference=("output",)),
+    reward="oci",
+    hub=Hub("nvidia/OpenCodeInstruct", splits=("train",)),
+    licence="CC BY 4.0",
+    train_rows=5000,
+    test_rows=200,
+    stems=("oci_entry_train", "oci_entry_val"),
+)

@@ -1,0 +1,133 @@
+"""The preflight's look at the data: all of it is read and measured, and a sample of it is audited."""
+
+import random
+from collections.abc import Mapping
+
+from rl_train_slime.curation.audit.auditor import Checks, auditor_for, judging_part
+from rl_train_slime.curation.audit.faults import Fault
+from rl_train_slime.curation.audit.lengths import PromptLimit, context_of, tokenizer_file_of
+from rl_train_slime.curation.audit.overlap import HeldOut, HeldOutRow
+from rl_train_slime.curation.audit.summary import Summary
+from rl_train_slime.curation.curriculum.options import RANK
+from rl_train_slime.curation.inputs import name_of
+from rl_train_slime.data import bundled
+from rl_train_slime.data.locations import located
+from rl_train_slime.data.reading import BadRow, OnBadRow
+from rl_train_slime.data.rows import Row, read_rows
+from rl_train_slime.errors import UserError, noted_in, printable
+from rl_train_slime.launch import reward_server
+from rl_train_slime.models.source import ModelSource
+from rl_train_slime.recipes import Recipe
+from rl_train_slime.rewards.catalogue import TEST_REWARDS
+from rl_train_slime.runs import Split
+
+Data = Mapping[Split, list[Row]]
+_REPEATS = 2
+_SLIMES_OWN_FILTERS = ("rollout-max-prompt-len", "rollout-max-context-len")
+
+
+def read_data(recipe: Recipe, problems: list[str], notes: list[str]) -> dict[Split, list[Row]]:
+    data = {}
+    for split, given in _sources(recipe).items():
+        try:
+            data[split] = _read(recipe, split, given, notes)
+        except UserError as error:
+            problems.append(f"data.{split}: {error}")
+    if "train" in data:
+        if len(data["train"]) < recipe.rollout.prompts:
+            problems.append(
+                f"data.train has {len(data['train'])} rows, fewer than rollout.prompts ({recipe.rollout.prompts})."
+            )
+        notes += _curriculum_notes(recipe, data["train"])
+    return data
+
+
+def audit_data(recipe: Recipe, model: ModelSource, data: Data, problems: list[str], notes: list[str]) -> None:
+    """For a reward that is ready. The bundled problems are audited by the project's tests instead."""
+    for split, given in _sources(recipe).items():
+        if split in data and recipe.data.audit_rows and not given.startswith(bundled.PREFIX):
+            with noted_in(problems):
+                _check_lengths(recipe, model, split, data[split], notes)
+            with noted_in(problems):
+                _audit_sample(recipe, split, data, notes)
+
+
+def _sources(recipe: Recipe) -> dict[Split, str]:
+    sources: dict[Split, str | None] = {"train": recipe.data.train, "eval": recipe.data.eval}
+    return {split: given for split, given in sources.items() if given}
+
+
+def _read(recipe: Recipe, split: Split, given: str, notes: list[str]) -> list[Row]:
+    skipped: list[BadRow] = []
+    on_bad_row: OnBadRow = skipped.append if recipe.data.skip_bad_rows else "data.skip_bad_rows=true"
+    source, as_asserts = located(given, split), "oci" in recipe.reward_parts
+    rows = read_rows(
+        source, as_asserts=as_asserts, system_prompt=recipe.data.system_prompt, side=split, on_bad_row=on_bad_row
+    )
+    if source != given:
+        notes.append(f"data.{split}: {given} does not exist, so {source} is used.")
+    if skipped:
+        first = printable(f"{skipped[0].place}: {skipped[0].cause}")
+        notes.append(
+            f"data.{split}: {len(skipped):,} of {len(skipped) + len(rows):,} rows are bad, and are skipped. The first is {first}."
+        )
+    return rows
+
+
+def _curriculum_notes(recipe: Recipe, rows: list[Row]) -> list[str]:
+    if RANK not in rows[0].metadata:
+        return []
+    if recipe.data.shuffle:
+        return ["data.train is a curriculum, but data.shuffle is true, so its order is lost. Set data.shuffle=false."]
+    if (used := recipe.steps * recipe.rollout.prompts) < len(rows):
+        return [f"data.train is a curriculum of {len(rows):,} rows, and this run ends after the first {used:,}."]
+    return []
+
+
+def _check_lengths(recipe: Recipe, model: ModelSource, split: Split, rows: list[Row], notes: list[str]) -> None:
+    """Only what is certain stops a launch, so the chat template's tokens are not counted."""
+    room = (context_of(model) or 0) - recipe.rollout.max_tokens
+    if room <= 0 or (split == "train" and any(flag in recipe.slime for flag in _SLIMES_OWN_FILTERS)):
+        return
+    limit = PromptLimit(room, tokenizer_file_of(model), template_tokens=0)
+    too_long = [(number, found) for number, row in enumerate(rows) if (found := limit.findings(row))]
+    if not too_long:
+        return
+    number, found = too_long[0]
+    message = (
+        f"data.{split}: {len(too_long):,} of {len(rows):,} prompts leave no room for rollout.max_tokens in the model's context, "
+        f"such as {_name(rows, number)} with {found[Fault.TOO_LONG]}. Lower rollout.max_tokens, or remove them with "
+        "rl-train data audit --model MODEL --max-prompt-tokens N --clean FILE."
+    )
+    if limit.tokenizer_file:
+        raise UserError(message)
+    notes.append(message)
+
+
+def _audit_sample(recipe: Recipe, split: Split, data: Data, notes: list[str]) -> None:
+    rows, reward = data[split], recipe.reward if split == "train" else recipe.eval_reward
+    # A user's own reward may call a paid service, or keep state.
+    part = part if (part := judging_part(reward)) in TEST_REWARDS else None
+    held_out = data.get("eval", []) if split == "train" else []
+    others = (HeldOutRow(f"{_name(held_out, number)} of data.eval", row) for number, row in enumerate(held_out))
+    chosen = sorted(random.Random(recipe.run.seed).sample(range(len(rows)), min(recipe.data.audit_rows, len(rows))))
+    summary = Summary()
+    with auditor_for(
+        recipe, Checks(part, HeldOut(others), repeats=_REPEATS), reward_server.environment_of(recipe)
+    ) as auditor:
+        for number, findings in auditor.audit(chosen, lambda number: (_name(rows, number), rows[number])):
+            summary.add(_name(rows, number), findings)
+    if summary.sound == summary.rows:
+        return
+    heading = f"data.{split}: {summary.rows - summary.sound} of {summary.rows} sampled rows have faults."
+    report = "\n".join([heading, *summary.describe_faults(examples=1)])
+    if 2 * summary.wrongly_rewarded > summary.rows:
+        raise UserError(
+            f"{report}\nOn most of them {part} cannot tell a right answer from a wrong one. Check that it is the reward "
+            "for these labels, and see rl-train data audit. To launch all the same, set data.audit_rows=0."
+        )
+    notes.append(f"{report}\nrl-train data audit checks every row, and --clean writes the sound ones.")
+
+
+def _name(rows: list[Row], number: int) -> str:
+    return printable(name_of(rows[number])) or f"row {number + 1}"
