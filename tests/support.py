@@ -53,6 +53,17 @@ def write_model(folder, config):
     return folder
 
 
+def write_word_model(folder, context):
+    """Like `write_model`, with a real tokenizer for which each word is one token."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    write_model(folder, SMALL_LLAMA | {"max_position_embeddings": context})
+    tokenizer = Tokenizer(models.WordLevel({"?": 0}, unk_token="?"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
 def write_megatron_checkpoint(root, iteration="release"):
     folder = root / (iteration if iteration == "release" else f"iter_{iteration:07d}")
     (root / "rollout").mkdir(parents=True, exist_ok=True)

@@ -9,6 +9,7 @@ from rl_train_slime.data.reading import BadRow, OnBadRow, Record, json_line, par
 from rl_train_slime.data.reading.records import folded
 from rl_train_slime.data.rows import COLUMNS, LABEL_COLUMNS, Row, prompt_of, row_of
 from rl_train_slime.data.sources import SOURCES
+from rl_train_slime.data.sources.source import Source
 
 SKIP_OPTION = "--skip-bad-rows"
 
@@ -64,12 +65,15 @@ def with_bad_rows(path: Path) -> Iterator[Input | BadRow]:
 
 def _input(record: Record) -> Input:
     if not record.has(*LABEL_COLUMNS):
-        # The last match, since HumanEval's columns would also do for KodCode.
-        layouts = [
-            name
-            for name, each in SOURCES.items()
-            if record.has(*each.columns.prompt) and record.has(*each.columns.label)
-        ]
-        if layouts:
-            raise ValueError(f"it is not prepared yet; run: rl-train data prepare {layouts[-1]} --from FILE")
+        for source in reversed(SOURCES.values()):  # From the last, since KodCode would also take HumanEval's rows.
+            if _is_from(source, record):
+                raise ValueError(f"it is not prepared yet; run: rl-train data prepare {source.name} --from FILE")
     return Input(record, row_of(record))
+
+
+def _is_from(source: Source, record: Record) -> bool:
+    try:
+        source.convert(record, source.columns)
+    except ValueError:
+        return False
+    return True

@@ -69,7 +69,8 @@ def _read(recipe: Recipe, split: Split, given: str, notes: list[str]) -> list[Ro
     if skipped:
         first = printable(f"{skipped[0].place}: {skipped[0].cause}")
         notes.append(
-            f"data.{split}: {len(skipped):,} of {len(skipped) + len(rows):,} rows are bad, and are skipped. The first is {first}."
+            f"data.{split}: {len(skipped):,} of {len(skipped) + len(rows):,} rows are bad, and are skipped. "
+            f"The first is {first}."
         )
     return rows
 
@@ -95,9 +96,9 @@ def _check_lengths(recipe: Recipe, model: ModelSource, split: Split, rows: list[
         return
     number, found = too_long[0]
     message = (
-        f"data.{split}: {len(too_long):,} of {len(rows):,} prompts leave no room for rollout.max_tokens in the model's context, "
-        f"such as {_name(rows, number)} with {found[Fault.TOO_LONG]}. Lower rollout.max_tokens, or remove them with "
-        "rl-train data audit --model MODEL --max-prompt-tokens N --clean FILE."
+        f"data.{split}: {len(too_long):,} of {len(rows):,} prompts leave no room for rollout.max_tokens in the "
+        f"model's context, such as {_name(rows, number)} with {found[Fault.TOO_LONG]}. Lower rollout.max_tokens, "
+        "or remove them with rl-train data audit --model MODEL --max-prompt-tokens N --clean FILE."
     )
     if limit.tokenizer_file:
         raise UserError(message)
@@ -123,8 +124,8 @@ def _audit_sample(recipe: Recipe, split: Split, data: Data, notes: list[str]) ->
     report = "\n".join([heading, *summary.describe_faults(examples=1)])
     if 2 * summary.wrongly_rewarded > summary.rows:
         raise UserError(
-            f"{report}\nOn most of them {part} cannot tell a right answer from a wrong one. Check that it is the reward "
-            "for these labels, and see rl-train data audit. To launch all the same, set data.audit_rows=0."
+            f"{report}\nOn most of them {part} cannot tell a right answer from a wrong one. Check that it is the "
+            "reward for these labels, and see rl-train data audit. To launch all the same, set data.audit_rows=0."
         )
     notes.append(f"{report}\nrl-train data audit checks every row, and --clean writes the sound ones.")
 

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from curricula import TWO_PROMPTS_A_STEP, levels_of_each_step, settings_for_a_curriculum
 from killing import MIX, run_and_kill_the_server
 from support import CHECKOUT, GLM4, QWEN3, SMOLLM2, flags_of, read_jsonl, run, succeeded
 from tiny_models import bits_of, hollow_model, weights_in
@@ -155,6 +156,13 @@ def test_a_killed_reward_server_loses_no_sample_and_invents_no_reward(loopback_o
     arguments = ["rm", f"reward={MIX}", "parallel.tp=1", "run.dir=r", "--rehearse"]
     command = [*loopback_only, "bash", CHECKOUT / "scripts/run-glm4.sh", *arguments]
     assert "The rehearsal passed" in run_and_kill_the_server(command, tiny_reward_model)
+
+
+def test_a_curriculum_is_trained_in_its_order(loopback_only, monkeypatch):
+    rehearsal_python()
+    arguments = ["test", *settings_for_a_curriculum(monkeypatch), "parallel.tp=1", "run.dir=r", "--rehearse"]
+    succeeded(run(*loopback_only, "bash", CHECKOUT / "scripts/run-glm4.sh", *arguments, timeout=1800))
+    assert levels_of_each_step() == TWO_PROMPTS_A_STEP
 
 
 def test_answers_that_the_grader_fails_on_are_left_out(rehearse, tmp_path, monkeypatch):

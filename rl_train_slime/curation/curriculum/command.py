@@ -155,9 +155,10 @@ def _summary(out: Path, kept: Sequence[_Kept], dropped: Counter[str], options: O
         lines.append(f"{unrated:>8,}  {_UNRATED}, and {'come last' if is_ordered else 'were kept'}: see --drop-unrated")
     if is_ordered and values:
         measure = options.column or (f"{options.reward} score" if options.reward else "pass rate")
+        higher = "easier" if options.rises_with_ease else "harder"
         lines.append(
             f"The order is {options.order}, by {'mean reward' if options.mean_reward else measure} "
-            f"from {values[0]:g} to {values[-1]:g}, where higher is {'easier' if options.rises_with_ease else 'harder'}."
+            f"from {values[0]:g} to {values[-1]:g}, where higher is {higher}."
         )
         lines.append("To keep it in training, set data.shuffle=false.")
     return lines

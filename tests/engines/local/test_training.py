@@ -4,6 +4,7 @@ import json
 import sys
 
 import pytest
+from curricula import TWO_PROMPTS_A_STEP, levels_of_each_step, settings_for_a_curriculum
 from killing import MIX, run_and_kill_the_server
 from support import RL_TRAIN, SMALL_LLAMA, read_jsonl, run, succeeded, write_model, write_rows
 
@@ -40,6 +41,12 @@ def test_a_killed_reward_server_loses_no_sample_and_invents_no_reward(tiny_model
     assert "held-out pass rate at step 3: 0.0%; the model's reward: " in output
     assert "At step 3, the model's reward: " in output
     assert [(row["answers"], row["errors"]) for row in read_jsonl("r/evaluations.jsonl")] == [(76, 0)] * 2
+
+
+def test_a_curriculum_is_trained_in_its_order(tiny_model, monkeypatch):
+    settings = [f"model.path={tiny_model}", *settings_for_a_curriculum(monkeypatch), "rollout.max_tokens=16"]
+    succeeded(run(*RL_TRAIN, "run", "quickstart", *settings, "run.dir=r"))
+    assert levels_of_each_step() == TWO_PROMPTS_A_STEP
 
 
 def test_a_resumed_run_ends_like_an_unbroken_one(tiny_model, tmp_path):
