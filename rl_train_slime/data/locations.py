@@ -3,6 +3,7 @@
 import shlex
 from pathlib import Path
 
+from rl_train_slime.data.reading.streams import explained
 from rl_train_slime.data.sides import Side
 from rl_train_slime.data.sources import SOURCES
 from rl_train_slime.errors import UserError
@@ -12,10 +13,11 @@ def located(given: str, side: Side) -> str:
     """`given` itself, unless it is missing and has the name of a prepared file."""
     path = Path(given).expanduser()
     source = next((each for each in SOURCES.values() if each.hub and each.file_name(side) == path.name), None)
-    if source is None or path.exists() or any(folder.is_file() for folder in path.parents):
-        return given
-    if found := elsewhere(path):
-        return str(found)
+    with explained(given):
+        if source is None or path.exists() or any(folder.is_file() for folder in path.parents):
+            return given
+        if found := elsewhere(path):
+            return str(found)
     command = shlex.join(["rl-train", "data", "prepare", source.name, "--out", str(path.parent)])
     raise UserError(f"{given} does not exist. Make it with: {command}")
 

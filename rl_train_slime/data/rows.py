@@ -53,10 +53,7 @@ def prompt_of(record: Record, *names: str) -> str | Messages:
     text = "".join(message["content"] for message in as_messages(prompt))
     if not text.strip():
         raise ValueError(f"'{names[0]}' is empty")
-    try:
-        text.encode()
-    except UnicodeError:
-        raise ValueError(f"'{names[0]}' has half of a surrogate pair, which no tokenizer takes") from None
+    _check_encodable(text, names[0])
     return prompt
 
 
@@ -70,7 +67,11 @@ def text_of(prompt: str | Messages, *, with_system: bool = True) -> str:
 
 def label_of(record: Record, *names: str) -> str:
     label = record.need(*names)
-    return label if isinstance(label, str) else json.dumps(label, default=str)
+    if isinstance(label, bytes):
+        raise ValueError(f"'{names[0]}' has bytes that are not UTF-8 text")
+    text = label if isinstance(label, str) else json.dumps(label, default=str)
+    _check_encodable(text, names[0])
+    return text
 
 
 def metadata_of(record: Record) -> dict[str, Any]:
@@ -82,6 +83,13 @@ def metadata_of(record: Record) -> dict[str, Any]:
         metadata |= given if isinstance(given, dict) else {} if given is None else {"value": given}
     # Parquet has dates and bytes, which must be the same after a resumed run has read its staged copy.
     return metadata if record.line else dict(json.loads(json.dumps(metadata, default=str)))
+
+
+def _check_encodable(text: str, column: str) -> None:
+    try:
+        text.encode()
+    except UnicodeError:
+        raise ValueError(f"'{column}' has half of a surrogate pair, which is no character") from None
 
 
 def _message(value: Any, column: str) -> dict[str, str]:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence, Set
 from rl_train_slime.data.reading import limits
 from rl_train_slime.data.reading.records import BadRow, Record, folded
 from rl_train_slime.data.reading.streams import Stream
-from rl_train_slime.data.reading.text import NOT_UNICODE, decoded, has_bad_bytes, lines_of
+from rl_train_slime.data.reading.text import NOT_UNICODE, decoded, has_bad_bytes, lines_of, too_long
 from rl_train_slime.errors import UserError, some_of
 
 _SEPARATORS = ",;\t|"
@@ -33,10 +33,15 @@ def csv_records(stream: Stream, columns: Set[str]) -> Iterator[Record | BadRow]:
     number = header_line + 1
     try:
         for cells in reader:
-            if any(map(str.strip, cells)) and [cell.strip() for cell in cells] != header:
+            stripped = [cell.strip() for cell in cells]
+            if sorted(stripped) == sorted(header):
+                header = stripped  # Files were joined, and their columns may be in another order.
+            elif any(stripped):
                 yield _record(header, cells, name, f"line {number}")
             number = header_line + reader.line_num + 1
     except csv.Error as error:
+        if "field limit" in str(error):
+            raise too_long(name, number) from None
         # No later row can be trusted, since it is unknown where this one ends.
         raise UserError(f"{name}, line {number}: not valid CSV ({error}). Check this row's quotes.") from None
 
@@ -53,12 +58,12 @@ def _record(header: Sequence[str], cells: Sequence[str], name: str, position: st
 
 
 def _find_header(top: Sequence[str], columns: Set[str]) -> tuple[int, str]:
-    """The first line that names the most of the columns. If none names any, the first that has several cells."""
+    """The first line that names two of the columns, or else one, or else that has several cells."""
 
     def merit(candidate: tuple[int, str]) -> tuple[int, bool, int, int]:
         cells = list(filter(None, _cells(top[candidate[0] - 1], candidate[1])))
         named = {folded(cell).partition(".")[0] for cell in cells} & columns
-        return len(named), len(cells) > 1, -candidate[0], len(cells)
+        return min(len(named), 2), len(cells) > 1, -candidate[0], len(cells)
 
     return max(itertools.product(range(1, len(top) + 1), _SEPARATORS), key=merit)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Set
 from typing import Any, TextIO
 
 from rl_train_slime.data.reading import limits
-from rl_train_slime.data.reading.records import BadRow, Record, folded
+from rl_train_slime.data.reading.records import BadRow, Record, folded, is_too_deep
 from rl_train_slime.data.reading.streams import Stream
 from rl_train_slime.data.reading.text import NOT_UNICODE, decoded, first_character, has_bad_bytes, lines_of, too_long
 from rl_train_slime.errors import UserError
@@ -52,7 +52,7 @@ def _records_in(
         yield BadRow(f"{name}, {position}", NOT_UNICODE)
     elif not isinstance(value, dict):
         yield BadRow(f"{name}, {position}", "not a JSON object, which each row must be")
-    elif text.count("[") + text.count("{") > limits.NESTING and _is_too_deep(value):
+    elif is_too_deep(value, text):
         yield BadRow(f"{name}, {position}", _TOO_DEEP)
     elif wrapped := _wrapped_rows(value, columns):
         for number, row in enumerate(wrapped, start=1):
@@ -62,25 +62,26 @@ def _records_in(
 
 
 def _wrapped_rows(value: dict[str, Any], columns: Set[str]) -> list[Any]:
-    """The rows of `{"data": [rows]}`, or of `{id: row}`."""
+    """The rows of `{"data": [rows]}`, of `{id: row}`, or of `{column: {index: cell}}`, which is pandas' default."""
 
     def is_row(each: Any) -> bool:
         return isinstance(each, dict) and any(folded(key) in columns for key in each)
 
-    if not columns or is_row(value):
+    if not columns:
         return []
+    if is_row(value):
+        return _transposed(value)
     if lists := [each for each in value.values() if isinstance(each, list) and each and is_row(each[0])]:
         return lists[0] if len(lists) == 1 else []
     return list(value.values()) if all(map(is_row, value.values())) else []
 
 
-def _is_too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(limits.NESTING):
-        inner = (each.values() if isinstance(each, dict) else each for each in level)
-        if not (level := [item for items in inner for item in items if isinstance(item, dict | list)]):
-            return False
-    return True
+def _transposed(table: dict[str, Any]) -> list[dict[str, Any]]:
+    first = next(iter(table.values()))
+    is_indexed = isinstance(first, dict) and all(map(str.isdecimal, first))
+    if not (is_indexed and all(isinstance(cells, dict) and cells.keys() == first.keys() for cells in table.values())):
+        return []
+    return [{column: cells[index] for column, cells in table.items()} for index in first]
 
 
 def _limit_behind(error: Exception) -> str:

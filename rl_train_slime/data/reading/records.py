@@ -10,6 +10,7 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
+from rl_train_slime.data.reading import limits
 from rl_train_slime.errors import some_of
 
 _COLUMNS_SHOWN = 20
@@ -114,9 +115,15 @@ def folded(name: str) -> str:
 def spelt_out(text: str, name: str) -> Any:
     """The list or object that JSON or Python wrote as this text."""
     try:
-        return json.loads(text)
+        value = json.loads(text)
     except (ValueError, RecursionError):
-        pass
+        value = _python_literal(text, name)
+    if is_too_deep(value, text):
+        raise ValueError(f"'{name}' is nested too deeply; the limit is {limits.NESTING} levels")
+    return value
+
+
+def _python_literal(text: str, name: str) -> Any:
     try:
         with warnings.catch_warnings(action="ignore"):
             value = ast.literal_eval(text.strip())
@@ -127,6 +134,18 @@ def spelt_out(text: str, name: str) -> Any:
     if (tokenize.STRING, tokenize.STRING) in itertools.pairwise(kind for kind in kinds if kind != tokenize.NL):
         raise ValueError(f"'{name}' has no commas between its items, as numpy prints them; save it as JSON")
     return value
+
+
+def is_too_deep(value: Any, text: str) -> bool:
+    """`text` is what it was parsed from, which rules out most values without a walk."""
+    if not isinstance(value, dict | list) or text.count("[") + text.count("{") <= limits.NESTING:
+        return False
+    level = [value]
+    for _ in range(limits.NESTING):
+        inner = (each.values() if isinstance(each, dict) else each for each in level)
+        if not (level := [item for items in inner for item in items if isinstance(item, dict | list)]):
+            return False
+    return True
 
 
 def json_line(value: Any) -> str:

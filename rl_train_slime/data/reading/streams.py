@@ -3,13 +3,15 @@
 import contextlib
 import gzip
 import io
+import lzma
 import os
 import re
 import shutil
+import stat
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -56,7 +58,7 @@ def explained(name: str) -> Iterator[None]:
         yield
     except FileNotFoundError:
         raise UserError(f"{name} does not exist.") from None
-    except (gzip.BadGzipFile, zipfile.BadZipFile, zlib.error, EOFError) as error:
+    except (gzip.BadGzipFile, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError) as error:
         raise UserError(f"{name} is damaged or cut short: {error}. Download it again.") from None
     except UnicodeError:
         raise UserError(f"{name} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
@@ -84,11 +86,15 @@ def files_in(path: Path, choose: Choose | None = None) -> list[Path]:
         folders[:] = [name for name in folders if not name.startswith(".")]
         names += (str(Path(folder, name).relative_to(path)) for name in files)
         _check_count(str(path), len(names))
+    loose = {PurePosixPath(name).name for name in names if _is_data(PurePosixPath(name))}
+    names = [name for name in names if not _was_unpacked(path / name, loose)]
     return [path / name for name in _data_among(str(path), names, choose)]
 
 
 def zip_around(path: Path) -> Path | None:
-    return next((folder for folder in path.parents if folder.is_file() and zipfile.is_zipfile(folder)), None)
+    """Even a damaged one, so that reading it names the cause."""
+    files = filter(Path.is_file, path.parents)
+    return next((file for file in files if file.suffix.lower() == ".zip" or zipfile.is_zipfile(file)), None)
 
 
 @contextlib.contextmanager
@@ -153,10 +159,32 @@ def _unpacked(name: str, file: Any, unpacking: _Unpacking) -> Iterator[Stream]:
         if start.startswith(b"\x1f\x8b"):
             yield from _unpacked(name, gzip.GzipFile(fileobj=file), unpacking.deeper())
         elif start.startswith(_ZIP_STARTS):
-            with seekable(Stream(name, file, start)) as whole, zipfile.ZipFile(whole) as archive:
+            with seekable(Stream(name, file, start)) as whole, _opened_zip(whole) as archive:
                 yield from _members(name, archive, unpacking.deeper())
         else:
             yield Stream(name, file, start)
+
+
+def _opened_zip(file: Path | IO[bytes]) -> zipfile.ZipFile:
+    try:
+        return zipfile.ZipFile(file)
+    except (NotImplementedError, ValueError) as error:
+        raise zipfile.BadZipFile(error) from None
+
+
+def _was_unpacked(file: Path, loose: Set[str]) -> bool:
+    """A zip that lies beside the files unpacked from it would give every row twice."""
+    if file.suffix.lower() != ".zip" or not _is_data(PurePosixPath(file.name)):
+        return False
+    try:
+        with _opened_zip(file) as archive:
+            members = [PurePosixPath(name.replace("\\", "/")) for name in archive.namelist()]
+    except (zipfile.BadZipFile, OSError):
+        return False  # Reading it names the cause.
+    packed = {member.name for member in members if _is_data(member)}
+    if (missing := packed - (loose - {file.name})) and missing != packed:
+        raise UserError(f"{file} is only partly unpacked, without {some_of(sorted(missing))}. Name the file to read.")
+    return not missing
 
 
 def _members(name: str, archive: zipfile.ZipFile, unpacking: _Unpacking) -> Iterator[Stream]:
@@ -167,6 +195,8 @@ def _members(name: str, archive: zipfile.ZipFile, unpacking: _Unpacking) -> Iter
     chosen = _data_among(name, list(members), unpacking.choose)
     unpacking.check_size(sum(members[each].file_size for each in chosen))
     for each in chosen:
+        if stat.S_ISLNK(members[each].external_attr >> 16):
+            raise UserError(f"{name}/{each} is a symbolic link, not the data. Pack the file that it points to.")
         try:
             opened = archive.open(members[each])
         except RuntimeError:
@@ -176,9 +206,8 @@ def _members(name: str, archive: zipfile.ZipFile, unpacking: _Unpacking) -> Iter
 
 
 def _data_among(holder: str, names: Sequence[str], choose: Choose | None) -> Sequence[str]:
-    data = sorted(name for name in names if _is_data(PurePosixPath(name)))
-    # A zip that lies beside the files unpacked from it would give every row twice.
-    data = [name for name in data if not name.lower().endswith(".zip")] or data
+    unpacked = {f"{name}.gz" for name in names}
+    data = sorted(name for name in names if _is_data(PurePosixPath(name)) and name not in unpacked)
     if not data:
         found = f"It has {some_of(sorted(names))}." if names else "It is empty."
         raise UserError(f"{holder} has no file that ends in {', '.join(SUFFIXES)}, with or without .gz. {found}")

@@ -1,0 +1,372 @@
+import contextlib
+import csv
+import datetime
+import gzip
+import io
+import json
+import os
+import random
+import stat
+import zipfile
+from pathlib import Path
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from rl_train_slime.data.reading import Record, json_rows, limits
+from rl_train_slime.data.rows import Row, read_rows
+from rl_train_slime.data.sides import side_named
+from rl_train_slime.errors import UserError
+
+TABLE = [
+    {"prompt": 'Écris f; dis "oui", vite.\n\n\tPuis | g. 讽 ✅', "label": "  assert f()\n", "id": "a"},
+    {"prompt": "[Easy] Add.", "label": "007", "id": "b"},
+    {"prompt": "{x} is a set.", "label": "NA", "id": "c"},
+]
+ROWS = [Row([{"role": "user", "content": row["prompt"]}], row["label"], {"id": row["id"]}) for row in TABLE]
+SHOUTED = [{f" {key.upper()} ": value for key, value in row.items()} for row in TABLE]
+GOOD = '{"prompt": "p", "label": "l"}'
+
+
+def as_json(value, **options):
+    return json.dumps(value, ensure_ascii=False, **options)
+
+
+def as_jsonl(rows=TABLE, between="\n"):
+    return between.join(map(as_json, rows)) + "\n"
+
+
+def as_csv(rows=TABLE, **options):
+    text = io.StringIO()
+    writer = csv.DictWriter(text, rows[0], **{"lineterminator": "\n"} | options)
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+def as_parquet(rows=TABLE, schema=None):
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows, schema), file, row_group_size=2)
+    return file.getvalue()
+
+
+def as_bytes(content):
+    return content.encode() if isinstance(content, str) else content
+
+
+def as_gzip(content):
+    return gzip.compress(as_bytes(content), mtime=0)
+
+
+def as_zip(members, method=zipfile.ZIP_DEFLATED):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, content in members.items():
+            archive.writestr(zipfile.ZipInfo(name) if isinstance(name, str) else name, content, method)
+    return file.getvalue()
+
+
+def written(name, content):
+    """A dict is a folder's files."""
+    if isinstance(content, dict):
+        for member, inner in content.items():
+            written(f"{name}/{member}", inner)
+    else:
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_bytes(as_bytes(content))
+    return name
+
+
+def refusal(name, content, **options):
+    with pytest.raises(UserError) as error:
+        read_rows(written(name, content), **options)
+    return str(error.value)
+
+
+@pytest.fixture(params=["folder", "zip"])
+def holder(request):
+    return lambda files: written("d", files) if request.param == "folder" else written("d.zip", as_zip(files))
+
+
+TEXTS = {
+    "plain.jsonl": as_jsonl(),
+    "blank-lines.jsonl": "\n \n" + as_jsonl(between="\n\n\t\n"),
+    "case.jsonl": as_jsonl(SHOUTED),
+    "joined.jsonl": as_jsonl(between="\n\ufeff"),
+    "array.jsonl": as_json(TABLE),
+    "lines.json": as_jsonl(),
+    "array.json": as_json(TABLE),
+    "indented.json": "\n" + as_json(SHOUTED, indent=2),
+    "jq.json": "\n".join(as_json(row, indent=2) for row in TABLE),
+    "wrapped.json": as_json({"version": 1, "data": TABLE}, indent=2),
+    "keyed.json": as_json({row["id"]: row for row in TABLE}),
+    "pandas.json": as_json({key: {index: row[key] for index, row in enumerate(TABLE)} for key in TABLE[0]}),
+    "plain.csv": as_csv(),
+    "case.csv": as_csv(SHOUTED, quoting=csv.QUOTE_ALL),
+    "semicolons.csv": as_csv(delimiter=";"),
+    "pipes.csv": as_csv(delimiter="|"),
+    "tabs.tsv": as_csv(delimiter="\t"),
+    "title.csv": "Problems, with prompt and label\n\n" + as_csv(),
+    "excel.csv": "sep=;\nExport;;\n;;\n" + as_csv(delimiter=";") + ";;\n",
+    "blank-lines.csv": "\n" + as_csv(lineterminator="\n\n"),
+    "joined.csv": as_csv(TABLE[:1]) + "\ufeff" + as_csv(TABLE[1:]),
+    "reordered.csv": as_csv(TABLE[:1]) + as_csv([dict(reversed(row.items())) for row in TABLE[1:]]),
+    "pandas.csv": as_csv([{"": index} | row for index, row in enumerate(TABLE)]),
+    "trailing-separator.csv": as_csv(lineterminator=",\n"),
+    "lines.txt": as_jsonl(),
+    "table.txt": as_csv(),
+}
+PACKED = {
+    "plain.parquet": as_parquet(),
+    "case.parquet": as_parquet(SHOUTED),
+    "unmarked.parquet": as_parquet([{key: text.encode() for key, text in row.items()} for row in TABLE]),
+    "misnamed.jsonl": as_parquet(),
+    "d.jsonl.gz": as_gzip(as_jsonl()),
+    "joined.jsonl.gz": as_gzip(as_jsonl(TABLE[:1])) + as_gzip(as_jsonl(TABLE[1:])),
+    "d.csv.gz": as_gzip(as_csv().encode("utf-16")),
+    "d.parquet.gz": as_gzip(as_parquet()),
+    "d.zip": as_zip({"d.json": as_json(TABLE)}),
+    "lzma.zip": as_zip({"d.csv": as_csv()}, zipfile.ZIP_LZMA),
+    "stored.zip": as_zip({"a\\d.parquet": as_parquet()}, zipfile.ZIP_STORED),
+}
+
+
+@pytest.mark.parametrize("name", TEXTS)
+def test_text_gives_the_same_rows_however_it_is_saved(name):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be"):
+        for ending in ("\n", "\r\n", "\r"):
+            assert read_rows(written(name, TEXTS[name].replace("\n", ending).encode(encoding))) == ROWS
+
+
+@pytest.mark.parametrize("name", PACKED)
+def test_packed_files_give_the_same_rows_from_disk_or_a_pipe(name):
+    assert read_rows(written(name, PACKED[name])) == ROWS
+    reader, writer = os.pipe()
+    with open(reader, "rb"):
+        with open(writer, "wb") as pipe:
+            pipe.write(PACKED[name])
+        assert read_rows(f"/dev/fd/{reader}") == ROWS
+
+
+def test_a_later_line_that_names_more_columns_is_not_taken_for_the_header():
+    written("d.csv", as_csv([{"prompt": "Parse this:\nprompt,label,reward_model\na,b,c", "label": "l"}]))
+    assert [row.label for row in read_rows("d.csv")] == ["l"]
+
+
+def test_an_array_may_be_cut_anywhere_between_reads(monkeypatch):
+    written("d.json", json.dumps([{"n": [-1.5e-30, True, None]} | row for row in TABLE], indent=1))
+    for size in range(1, 60):
+        monkeypatch.setattr(json_rows, "_CHUNK_CHARACTERS", size)
+        assert read_rows("d.json") == ROWS
+
+
+@pytest.mark.parametrize("name", ["d.jsonl", "d.parquet", "python.csv", "json.csv"])
+def test_verl_columns_may_be_nested_or_spelt_out(name):
+    row = {"prompt": ROWS[0].prompt, "reward_model": {"ground_truth": "5"}, "extra_info": {"index": 0}}
+    spelt = {key: json.dumps(value) for key, value in row.items()}
+    files = {"d.jsonl": as_jsonl([row]), "d.parquet": as_parquet([row]), "python.csv": as_csv([row])}
+    assert read_rows(written(name, files.get(name) or as_csv([spelt]))) == [Row(ROWS[0].prompt, "5", {"index": 0})]
+
+
+def test_parquet_maps_and_dates_become_json():
+    text = pyarrow.string()
+    schema = pyarrow.schema({"prompt": text, "label": text, "metadata": pyarrow.map_(text, pyarrow.date32())})
+    row = {"prompt": "p", "label": "l", "metadata": [("day", datetime.date(2024, 2, 1))]}
+    assert read_rows(written("d.parquet", as_parquet([row], schema)))[0].metadata == {"day": "2024-02-01"}
+
+
+def test_a_list_that_numpy_printed_is_not_joined_into_one_string():
+    assert Record({"tests": "['a',\n 'b']"}, "", "").texts("tests") == ["a", "b"]
+    with pytest.raises(ValueError, match="no commas"):
+        Record({"tests": "['a'\n 'b']"}, "", "").texts("tests")
+
+
+def around(bad):
+    return b"\n\n".join(map(as_bytes, [GOOD, bad, GOOD]))
+
+
+BAD_ROWS = {
+    "cut.jsonl": (around('{"prompt": '), "line 3: not one JSON object"),
+    "latin.jsonl": (around(b'{"prompt": "\xe9", "label": "l"}'), "line 3: not UTF-8"),
+    "twice.jsonl": (around('{"Prompt": "a", "PROMPT": "b"}'), "line 3: several columns could be 'prompt'"),
+    "surrogate.jsonl": (around(r'{"prompt": "p", "label": "\ud83d"}'), "line 3: 'label' has half of a surrogate"),
+    "d.jsonl.gz": (as_gzip(around("7")), "line 3: not a JSON object"),
+    "d.json": (f"[\n{GOOD},\n7,\n{GOOD}]", "line 3 (item 2): not a JSON object"),
+    "wrapped.json": (f'{{"data": [{GOOD}, {{"label": 1}}, {GOOD}]}}', "item 2: no 'prompt' column"),
+    "wide.csv": ('Title\nprompt,label\n"p\np",l\n\na,b,c\np,l\n', "line 6: 3 cells under 2 columns"),
+    "short.csv": ("prompt,label\np,l\np\np,l\n", "line 3: 'label' is empty"),
+    "latin.csv": (b"prompt,label\np,l\n\xe9,l\np,l\n", "line 3: not UTF-8"),
+    "null.parquet": (as_parquet([TABLE[0], {"prompt": "p"}, TABLE[1]]), "row 2: 'label' is empty"),
+    "latin.parquet": (
+        as_parquet([{"prompt": "p", "label": label, "image": b"\xff"} for label in (b"l", b"\xe9", b"l")]),
+        "row 2: 'label' has bytes that are not UTF-8",
+    ),
+    "d.zip": (as_zip({"a/b.jsonl": around("7")}), "d.zip/a/b.jsonl, line 3: not a JSON object"),
+    "folder": ({"a.jsonl": around("7")}, "folder/a.jsonl, line 3: not a JSON object"),
+}
+
+
+@pytest.mark.parametrize("name", BAD_ROWS)
+def test_a_bad_row_stops_with_its_place_and_cause_or_is_skipped_and_counted(name):
+    content, expected = BAD_ROWS[name]
+    message = refusal(name, content, on_bad_row="--skip")
+    assert message.startswith(f"{name} has bad rows. Fix or remove them, or skip them with --skip")
+    assert expected in message
+    skipped = []
+    assert len(read_rows(name, on_bad_row=skipped.append)) == 2
+    assert [expected in f"{row.place}: {row.cause}" for row in skipped] == [True]
+
+
+def test_only_a_few_bad_rows_are_shown_but_all_are_counted():
+    skipped = []
+    assert refusal("d.jsonl", "7\n" * 20).count("line") == 5
+    assert "Every row of d.jsonl is bad" in refusal("d.jsonl", "7\n" * 20, on_bad_row=skipped.append)
+    assert len(skipped) == 20
+
+
+BAD_FILES = {
+    "cut.json": (f"[{GOOD},\n{GOOD}", "line 2: not valid JSON (the array never ends)"),
+    "comma.json": (f"[{GOOD}\n\n{GOOD}]", "line 3: not valid JSON (Expecting ','"),
+    "quote.csv": ('prompt,label\np,l\n"p,l\np,l\n', "line 3: not valid CSV"),
+    "twice.csv": ("prompt,label,Label\np,l,l\n", "line 1 has several columns named label"),
+    "header.csv": ("prompt,label\n", "has no rows"),
+    "cut.jsonl.gz": (as_gzip(as_jsonl())[:-9], "damaged or cut short"),
+    "cut.zip": (PACKED["d.zip"][:-30], "damaged or cut short"),
+    "cut.parquet": (as_parquet()[:-30], "damaged or cut short"),
+    "text.parquet": ("Not found", "no parquet file"),
+    "lfs.parquet": ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    "page.jsonl": ("\n<!DOCTYPE html>", "a web page"),
+    "d.pkl": (b"\x80\x04N.", "a pickle"),
+    "d.jsonl.zst": (b"\x28\xb5\x2f\xfd", "Unpack it"),
+    "d.xlsx": (as_zip({"[Content_Types].xml": ""}), "Save it as CSV"),
+    "empty.zip": (as_zip({}), "It is empty"),
+    "folder": ({"notes.md": ""}, "It has notes.md"),
+}
+
+
+@pytest.mark.parametrize("name", BAD_FILES)
+def test_a_bad_file_is_refused_even_when_bad_rows_are_skipped(name):
+    content, expected = BAD_FILES[name]
+    message = refusal(name, content, on_bad_row=lambda row: None)
+    assert message.startswith(name) and expected in message
+
+
+@pytest.mark.parametrize("name", [*PACKED, "plain.jsonl", "indented.json", "excel.csv"])
+def test_random_damage_never_gives_a_traceback(name):
+    chance = random.Random(name)
+    for _ in range(100):
+        content = bytearray(as_bytes((PACKED | TEXTS)[name]))
+        for _ in range(chance.randint(1, 3)):
+            content[chance.randrange(len(content))] = chance.randrange(256)
+        with contextlib.suppress(UserError):
+            read_rows(written(name, content))
+
+
+def with_metadata(text):
+    return f'{{"prompt": "p", "label": "l", "metadata": {text}}}'
+
+
+@pytest.mark.parametrize("form", ["{}", "[{}]"])
+@pytest.mark.parametrize(
+    ("value_of", "limit", "message"),
+    [
+        (lambda depth: "[" * (depth - 1) + "]" * (depth - 1), limits.NESTING, "nested too deeply; the limit is 200"),
+        (lambda digits: "1" * digits, limits.INTEGER_DIGITS, "over 100,000 digits"),
+    ],
+)
+def test_the_limits_on_a_json_value(form, value_of, limit, message):
+    assert read_rows(written("d.json", form.format(with_metadata(value_of(limit)))))
+    for size in (limit + 1, limit * 20):
+        assert message in refusal("d.json", form.format(with_metadata(value_of(size))))
+
+
+def test_the_nesting_limit_holds_for_a_cell_that_spells_out_an_object():
+    for depth in (limits.NESTING, *range(900, 1000, 3)):
+        cell = '{"a": ' + "[" * depth + "]" * depth + "}"
+        (row,) = read_rows(written("d.csv", as_csv([{"prompt": "p", "label": "l", "metadata": cell}])))
+        assert row.metadata == {"value": cell}
+
+
+@pytest.mark.parametrize(("name", "write"), [("d.jsonl", as_jsonl), ("d.json", as_json), ("d.csv", as_csv)])
+@pytest.mark.parametrize("piece", ["xx", "x\n"])
+def test_the_limit_is_on_a_row_and_not_on_the_file(monkeypatch, name, write, piece):
+    monkeypatch.setattr(limits, "ROW_CHARACTERS", 200)
+    assert read_rows(written(name, write(TABLE * 10))) == ROWS * 10
+    assert "longer than 200 characters" in refusal(name, write([{"prompt": piece * 200, "label": "l"}]))
+
+
+def test_the_limit_on_files(monkeypatch, holder):
+    monkeypatch.setattr(limits, "FILES", 2)
+    files = {"a.jsonl": GOOD, "b.jsonl": GOOD}
+    assert len(read_rows(holder(files))) == 2
+    with pytest.raises(UserError, match="over 2 files"):
+        read_rows(holder(files | {"c.jsonl": GOOD}))
+
+
+@pytest.mark.parametrize("pack", [as_gzip, lambda content: as_zip({"d.jsonl": content})])
+def test_the_limits_on_archives(monkeypatch, pack):
+    deepest = pack(pack(pack(as_jsonl())))
+    assert read_rows(written("d", deepest)) == ROWS
+    assert "archives over 3 deep" in refusal("d", pack(deepest))
+    bomb = pack(GOOD + " " * 1_000_000)
+    assert read_rows(written("d", bomb))
+    monkeypatch.setattr(limits, "EXPANSION_FLOOR_BYTES", 1000)
+    assert "over 500 times its size" in refusal("d", bomb)
+    assert len(read_rows(written("d", pack(f"{GOOD}\n" * 2000)))) == 2000
+
+
+def test_several_files_are_read_in_order_and_without_the_clutter(holder):
+    clutter = dict.fromkeys(["README.md", "manifest.json", ".cache/a.json", "__MACOSX/a.csv", "._a.csv"], "junk")
+    data = {"c/c.parquet": as_parquet(TABLE[2:]), "b.zip": as_zip({"x.json": as_json(TABLE[1])})}
+    assert read_rows(holder(clutter | data | {"a.csv": as_csv(TABLE[:1])})) == ROWS
+
+
+def test_an_archive_beside_what_was_unpacked_from_it_is_not_read_again():
+    files = {"a.jsonl": as_jsonl(), "a.jsonl.gz": as_gzip(as_jsonl()), "all.zip": as_zip({"x/a.jsonl": as_jsonl()})}
+    assert read_rows(written("d", files)) == ROWS
+    partly = {"all.zip": as_zip({"a.jsonl": GOOD, "b.jsonl": GOOD})}
+    assert "all.zip is only partly unpacked, without b.jsonl" in refusal("d", partly)
+
+
+def test_a_zip_writes_nothing_whatever_its_members_are_called(tmp_path):
+    link = zipfile.ZipInfo("link.csv")
+    link.external_attr = (stat.S_IFLNK | 0o777) << 16
+    names = ["../up.jsonl", "..\\back.jsonl", f"{tmp_path}/absolute.jsonl"]
+    written("in/names.zip", as_zip(dict.fromkeys(names, GOOD)))
+    written("in/link.zip", as_zip({link: written("private.csv", as_csv()), "link.csv/through.jsonl": GOOD}))
+    before = set(tmp_path.rglob("*"))
+    assert len(read_rows("in/names.zip")) == 3
+    with pytest.raises(UserError, match=r"link\.csv is a symbolic link"):
+        read_rows("in/link.zip")
+    assert set(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.parametrize(
+    "names", [("k/k-train.jsonl", "k/k-test.jsonl"), ("train/0.jsonl", "dev/0.jsonl"), ("all.jsonl", "x_val.jsonl")]
+)
+def test_each_side_reads_only_its_own_files(holder, names):
+    path = holder({names[0]: as_jsonl(TABLE[:2]), names[1]: as_jsonl(TABLE[2:])})
+    assert (read_rows(path, side="train"), read_rows(path, side="eval")) == (ROWS[:2], ROWS[2:])
+    assert read_rows(f"{path}/{names[1]}") == ROWS[2:]
+
+
+@pytest.mark.parametrize(("name", "side"), [("train.jsonl", "eval"), ("test.jsonl", "train")])
+def test_one_side_never_stands_in_for_the_other(holder, name, side):
+    with pytest.raises(UserError, match=f"no file with .* in its name.*{name}"):
+        read_rows(holder({name: GOOD}), side=side)
+
+
+@pytest.mark.parametrize(
+    ("name", "side"),
+    [("Train-00000-of-00002.parquet", "train"), ("unit_test_train.csv", "train"), ("contest.jsonl", None)],
+)
+def test_a_side_is_named_by_a_whole_word(name, side):
+    assert side_named(name) == side
+
+
+@pytest.mark.parametrize(("name", "message"), [("x.jsonl", "several files named"), ("y.jsonl", "no file named")])
+def test_a_name_within_a_zip_must_match_one_file(name, message):
+    written("d.zip", as_zip({"a/x.jsonl": GOOD, "b/x.jsonl": GOOD}))
+    with pytest.raises(UserError, match=message):
+        read_rows(f"d.zip/{name}")
