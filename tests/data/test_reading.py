@@ -143,8 +143,8 @@ def test_text_gives_the_same_rows_however_it_is_saved(name):
 def test_packed_files_give_the_same_rows_from_disk_or_a_pipe(name):
     assert read_rows(written(name, PACKED[name])) == ROWS
     reader, writer = os.pipe()
-    with open(reader, "rb"):
-        with open(writer, "wb") as pipe:
+    with os.fdopen(reader, "rb"):
+        with os.fdopen(writer, "wb") as pipe:
             pipe.write(PACKED[name])
         assert read_rows(f"/dev/fd/{reader}") == ROWS
 
