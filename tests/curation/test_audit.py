@@ -1,6 +1,7 @@
 import json
 import signal
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -10,6 +11,8 @@ from support import RL_TRAIN, read_jsonl, run, still_running, succeeded, wait_fo
 from rl_train_slime.curation.audit.command import Options, audit_file
 from rl_train_slime.data.prepare import command as preparing
 from rl_train_slime.data.rows import read_rows
+from rl_train_slime.data.sources import SOURCES
+from rl_train_slime.data.sources.source import Hub
 from rl_train_slime.errors import UserError
 
 DOUBLE = "def double(x):\n    return 2 * x"
@@ -125,6 +128,15 @@ def test_overlap_is_found_by_statement_tests_twin_and_phrases():
     ]
     faults, text = audited(rows, "coderm", evaluation=[str(write_rows(Path("held.jsonl"), held_out))])
     assert (faults, "Rooms/1 in held.jsonl" in text) == ([["overlap"]] * 4 + [[]], True)
+
+
+def test_a_benchmarks_test_split_is_read_through_datasets(tmp_path, monkeypatch):
+    (tmp_path / "repository").mkdir()
+    write_rows(tmp_path / "repository/train.jsonl", [{"text": "Trained on.", "task_id": 601}])
+    write_rows(tmp_path / "repository/test.jsonl", [{"text": "Held out.", "task_id": 11}])
+    monkeypatch.setitem(SOURCES, "mbpp", replace(SOURCES["mbpp"], hub=Hub(str(tmp_path / "repository"))))
+    rows = [{"prompt": prompt, "label": "1"} for prompt in ("Trained on.", "Held out.")]
+    assert audited(rows, "coderm", evaluation=["mbpp"])[0] == [[], ["overlap"]]
 
 
 def test_a_shared_template_is_no_overlap():

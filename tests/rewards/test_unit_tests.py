@@ -35,6 +35,12 @@ def test_reward_values(grade, code, kodcode, oci):
     assert tally(grade(TESTS, code, reward="oci")) == oci
 
 
+@pytest.mark.parametrize(("reward", "kind"), [("kodcode", "pytest"), ("oci", "functional")])
+def test_a_label_may_be_wrapped_as_code_r1_wraps_it(grade, reward, kind):
+    verdicts = [grade({kind: TESTS}, code, reward=reward) for code in (ADD, WRONG)]
+    assert [(verdict.tests_passed, verdict.tests_total) for verdict in verdicts] == [(2, 2), (1, 2)]
+
+
 def test_the_detail_names_the_first_failure(grade):
     assert grade(TESTS, WRONG).detail == "test_small: AssertionError"
     assert grade("x = 1\nassert add(1, 2) == 3", WRONG, reward="oci").detail == "line 2: AssertionError"

@@ -23,6 +23,7 @@ from rl_train_slime.errors import UserError, some_of
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".zip")
 MANIFEST = "manifest.json"
 _DESCRIPTIONS = (MANIFEST, "dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+_OTHER_PACKINGS = ("zst", "zstd", "bz2", "xz", "lz4")
 _START_BYTES = 512
 _BUFFER_BYTES = 1 << 16
 _ZIP_STARTS = (b"PK\x03\x04", b"PK\x05\x06")
@@ -82,8 +83,13 @@ def files_in(path: Path, choose: Choose | None = None) -> list[Path]:
     if not path.is_dir():
         return [path]
     names: list[str] = []
-    for folder, folders, files in os.walk(path, onerror=_raise):
-        folders[:] = [name for name in folders if not name.startswith(".")]
+    seen: set[Path] = set()
+    for folder, folders, files in os.walk(path, onerror=_raise, followlinks=True):
+        if (real := Path(folder).resolve()) in seen:  # A link may lead back, or to a folder that is here anyway.
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
         names += (str(Path(folder, name).relative_to(path)) for name in files)
         _check_count(str(path), len(names))
     loose = {PurePosixPath(name).name for name in names if _is_data(PurePosixPath(name))}
@@ -208,6 +214,10 @@ def _members(name: str, archive: zipfile.ZipFile, unpacking: _Unpacking) -> Iter
 def _data_among(holder: str, names: Sequence[str], choose: Choose | None) -> Sequence[str]:
     unpacked = {f"{name}.gz" for name in names}
     data = sorted(name for name in names if _is_data(PurePosixPath(name)) and name not in unpacked)
+    for name in names:
+        inner, _, ending = name.rpartition(".")
+        if ending.lower() in _OTHER_PACKINGS and _is_data(PurePosixPath(inner)) and inner not in names:
+            raise UserError(f"{holder}/{name} is packed, but not by gzip or zip. Unpack it, or name the other files.")
     if not data:
         found = f"It has {some_of(sorted(names))}." if names else "It is empty."
         raise UserError(f"{holder} has no file that ends in {', '.join(SUFFIXES)}, with or without .gz. {found}")
