@@ -14,6 +14,7 @@ ANSWER = "Give the whole solution in one fenced block of Python."
 _ADDITION = re.compile(
     "|".join(re.escape(f"\n\n{each}") for each in (EXAMPLE, STARTER, DECLARATIONS, NAMES, STDIO, ANSWER))
 )
+_SHOWN = re.compile(r"\b(?:(?:def|class) (?=(\w+))|(\w+)\()")
 
 
 def statement_of(prompt: str) -> str:
@@ -22,7 +23,7 @@ def statement_of(prompt: str) -> str:
 
 def naming(prompt: str, interface: Interface) -> list[str]:
     """The paragraphs that the prompt still needs. A bare mention will not do: it shows no arguments."""
-    missing = {name for name in interface.names if not re.search(rf"\b{name}\(|\b(?:def|class) {name}\b", prompt)}
+    missing = set(interface.names) - {defined or called for defined, called in _SHOWN.findall(prompt)}
     paragraphs = []
     if missing - set(interface.undeclared):
         paragraphs.append(f"{DECLARATIONS}\n{fenced(interface.declarations)}")

@@ -8,19 +8,24 @@ from rl_train_slime.files import nearest_existing
 
 
 class Spool:
-    """Add every line, then read any. It lies beside the output, since the temporary folder may be memory."""
+    """It lies beside the output, since the temporary folder may be memory."""
 
     def __init__(self, folder: Path) -> None:
         self._file = tempfile.TemporaryFile(dir=nearest_existing(folder.absolute()))  # noqa: SIM115
         self._size = 0
+        self._is_at_end = True
 
     def add(self, line: str) -> int:
         """Gives the position by which to read it."""
         position = self._size
+        if not self._is_at_end:  # Seeking before every line would write each one by itself.
+            self._file.seek(position)
+            self._is_at_end = True
         self._size += self._file.write(line.encode())
         return position
 
     def line_at(self, position: int) -> str:
+        self._is_at_end = False
         self._file.seek(position)
         return self._file.readline().decode()
 

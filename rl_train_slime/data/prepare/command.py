@@ -4,14 +4,14 @@ import itertools
 import math
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from rl_train_slime.data.prepare.draw import Draw, Size, Split
 from rl_train_slime.data.prepare.intake import Intake
 from rl_train_slime.data.prepare.origins import Origin, from_files, from_hub
-from rl_train_slime.data.prepare.output import check_folder, write_folder
+from rl_train_slime.data.prepare.output import check_apart, check_folder, write_folder
 from rl_train_slime.data.prepare.selection import Selection
 from rl_train_slime.data.reading import parse_records
 from rl_train_slime.data.reading.streams import MANIFEST
@@ -49,6 +49,7 @@ def prepare(name: str, out: Path, options: Options, *, force: bool = False) -> s
     try:
         check_folder(out, source, force=force)
         origin = _origin(selection, options)
+        check_apart(out, source, origin.files)
         say(f"Reading {origin.name}...")
         with Spool(out) as spool:
             draw = Draw(sizes["train"], sizes["eval"])
@@ -91,7 +92,10 @@ def _origin(selection: Selection, options: Options) -> Origin:
         return from_files(Path(options.path), selection.column_names)
     if not (hub := source.hub or (Hub(options.dataset) if options.dataset else None)):
         raise UserError(f"{source.name} is a layout, not one data set. Name yours with --from FILE or --dataset ID.")
-    if options.dataset and options.dataset != hub.repository and not Path(options.dataset).is_dir():
+    if options.dataset and Path(options.dataset).is_dir():
+        if not Path(options.dataset, "README.md").exists():  # Only the card declares configurations.
+            hub = replace(hub, config=None)
+    elif options.dataset and options.dataset != hub.repository:
         hub = Hub(options.dataset)  # Another repository has its own configurations and splits.
     chosen = Hub(
         options.dataset or hub.repository, options.config or hub.config, options.splits or hub.splits, hub.json_files
@@ -137,17 +141,26 @@ def _fits(split: Split, size: Size) -> bool:
 
 
 def _facts(origin: Origin, source: Source, options: Options, intake: Intake, split: Split) -> dict[str, Any]:
-    counts = {"train": len(split.train), "eval": len(split.held_out), "dropped": len(intake.dropped)}
+    counts = {"train": len(split.train), "eval": len(split.held_out), "dropped": intake.reasons().total()}
+    spare = intake.rows_read - sum(counts.values())
     return {
         "origin": origin.name,
         "revision": origin.revision,
         "licence": options.licence or origin.licence or source.licence,
-        "split": "the source's own" if split.is_the_sources_own else "seeded",
+        "split": _kind_of(split, spare),
         "options": asdict(options),
-        "counts": {"read": intake.rows_read, **counts, "spare": intake.rows_read - sum(counts.values())},
+        "counts": {"read": intake.rows_read, **counts, "spare": spare},
         "reasons": dict(intake.reasons().most_common()),
-        "dropped": intake.dropped,
+        "dropped": intake.dropped(),
     }
+
+
+def _kind_of(split: Split, spare: int) -> str:
+    if split.is_the_sources_own:
+        return "the source's own"
+    if spare or (split.train and split.held_out):
+        return "seeded"
+    return "all for training" if split.train else "all held out"
 
 
 def _summary(out: Path, source: Source, facts: Mapping[str, Any], train: Size) -> str:
@@ -155,9 +168,10 @@ def _summary(out: Path, source: Source, facts: Mapping[str, Any], train: Size) -
     lines = [f"{'read':<10}{counts['read']:>10,}  {facts['origin']}"]
     lines += [f"{side:<10}{counts[side]:>10,}  {file}" for side, file in files.items() if counts[side]]
     lines += [f"{'spare':<10}{counts['spare']:>10,}  beyond --train-rows and --test-rows"] if counts["spare"] else []
-    lines.append(f"{'dropped':<10}{counts['dropped']:>10,}  each is in {out / MANIFEST}")
+    lines += [f"{'dropped':<10}{counts['dropped']:>10,}  each is in {out / MANIFEST}"] if counts["dropped"] else []
     lines += [f"{count:>20,}  {reason}" for reason, count in list(facts["reasons"].items())[:_REASONS_SHOWN]]
-    lines.append(f"The split is {facts['split']}. The licence is {facts['licence'] or 'not known: see --licence'}.")
+    subject = "The rows are" if facts["split"].startswith("all ") else "The split is"
+    lines.append(f"{subject} {facts['split']}. The licence is {facts['licence'] or 'not known: see --licence'}.")
     if train.rows and counts["train"] < train.rows < math.inf:
         lines.append(
             f"There are fewer than the recipe's {train.rows:,} training rows, so a full run would repeat them."

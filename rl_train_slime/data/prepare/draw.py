@@ -4,9 +4,10 @@ Each row's rank is a hash of the seed and its problem, so the result does not de
 """
 
 import heapq
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ DEFAULT_HELD_OUT_SHARE = 0.1
 class Entry(NamedTuple):
     rank: int
     content: int
-    """A fingerprint of the whole row, which orders twins."""
+    """A fingerprint of its prompt, label and id, which orders twins."""
     position: int
     """In the spool."""
     marks: tuple[int, ...]
@@ -42,27 +43,57 @@ class Split:
     is_the_sources_own: bool
 
 
+class _Pool:
+    """The best-ranked rows so far."""
+
+    def __init__(self, room: float) -> None:
+        self._room = room
+        self._heap: list[Entry] = []  # The worst is on top. One that was withdrawn stays until it gets there.
+        self._withdrawn: set[int] = set()
+
+    def __len__(self) -> int:
+        return len(self._heap) - len(self._withdrawn)
+
+    def __iter__(self) -> Iterator[Entry]:
+        return (entry for entry in self._heap if entry.position not in self._withdrawn)
+
+    def has_room_for(self, rank: int) -> bool:
+        return len(self) < self._room or (bool(self._heap) and rank >= self._heap[0].rank)
+
+    def add(self, entry: Entry, instead_of: Entry | None) -> None:
+        if instead_of and instead_of >= self._heap[0]:  # Or else it has been pushed out already.
+            self._withdrawn.add(instead_of.position)
+        heapq.heappush(self._heap, entry)
+        while len(self) > self._room or self._heap[0].position in self._withdrawn:
+            self._withdrawn.discard(heapq.heappop(self._heap).position)
+
+
 class Draw:
     def __init__(self, train: Size, held_out: Size) -> None:
         self._train, self._held_out = train, held_out
         self._room = sum(math.inf if size.rows is None else size.rows for size in (train, held_out))
-        # Heaps of the best-ranked rows so far, with the worst on top. Whether the sides count is known only at the end.
-        self._pools: dict[Side | None, list[Entry]] = defaultdict(list)
+        # Whether the sides count is known only at the end.
+        self._pools: dict[Side | None, _Pool] = defaultdict(lambda: _Pool(self._room))
+        self._links: list[tuple[int, ...]] = []
 
     def has_room_for(self, rank: int, side: Side | None) -> bool:
-        pool = self._pools[side]
-        return len(pool) < self._room or (bool(pool) and rank >= pool[0].rank)
+        return self._pools[side].has_room_for(rank)
 
-    def add(self, entry: Entry, side: Side | None) -> None:
-        pool = self._pools[side]
-        (heapq.heappush if len(pool) < self._room else heapq.heappushpop)(pool, entry)
+    def add(self, entry: Entry, side: Side | None, instead_of: Entry | None = None) -> None:
+        self._pools[side].add(entry, instead_of)
+
+    def link(self, marks: tuple[int, ...]) -> None:
+        """The marks of a row that is left out as a copy. Its twins are twins of the copy that stays."""
+        self._links.append(marks)
 
     def split(self) -> Split:
         everything = sorted((entry for pool in self._pools.values() for entry in pool), reverse=True)
-        groups = _twins_among(everything)
+        groups = _twins_among(everything, self._links)
         if self._pools["train"] and self._pools["eval"] and self._held_out.rows != 0:
             return self._own_split(groups)
         wanted = self._held_out_rows(len(everything))
+        if wanted and len(groups) > 1 and not self._held_out.is_given:
+            wanted = max(wanted, min(map(len, groups)))  # A default must not leave nothing to evaluate on.
         held_out: list[Entry] = []
         rest: list[Entry] = []
         for group in groups:
@@ -94,7 +125,7 @@ def _first(entries: list[Entry], size: Size) -> list[Entry]:
     return entries if size.rows is None or size.rows >= len(entries) else entries[: int(size.rows)]
 
 
-def _twins_among(entries: Sequence[Entry]) -> list[list[Entry]]:
+def _twins_among(entries: Sequence[Entry], links: Iterable[tuple[int, ...]]) -> list[list[Entry]]:
     """In the order of each group's first entry. A twin's twin is a twin too."""
     leaders = list(range(len(entries)))
 
@@ -104,11 +135,17 @@ def _twins_among(entries: Sequence[Entry]) -> list[list[Entry]]:
             index = leaders[index]
         return index
 
+    def unite(one: int, other: int) -> None:
+        earlier, later = sorted((leader_of(one), leader_of(other)))
+        leaders[later] = earlier
+
     first_with: dict[int, int] = {}
     for index, entry in enumerate(entries):
         for mark in entry.marks:
-            earlier, later = sorted((leader_of(first_with.setdefault(mark, index)), leader_of(index)))
-            leaders[later] = earlier
+            unite(first_with.setdefault(mark, index), index)
+    for marks in links:
+        for one, other in itertools.pairwise(first_with[mark] for mark in marks if mark in first_with):
+            unite(one, other)
     del first_with
     groups: dict[int, list[Entry]] = defaultdict(list)
     for index, entry in enumerate(entries):

@@ -15,7 +15,8 @@ class Unusable(Exception):
 
 def finished_row(problem: Problem, *, is_code: bool) -> dict[str, Any]:
     """Without `is_code`, the label may be anything, and the prompt says for itself how to answer."""
-    so_far = "\n\n".join([text_of(problem.statement), *problem.additions])
+    statement = text_of(problem.statement)
+    so_far = "\n\n".join([statement, *problem.additions])
     try:
         expected = expectations_of(problem.label, so_far)
     except UNREADABLE as error:
@@ -23,7 +24,8 @@ def finished_row(problem: Problem, *, is_code: bool) -> dict[str, Any]:
             raise Unusable(f"its tests do not parse: {type(error).__name__}: {error}") from None
         expected = Expectations()
     naming = prompts.naming(so_far, interface_of(expected, problem.reference))
-    additions = [*problem.additions, *naming, *([prompts.ANSWER] if is_code else [])]
+    paragraphs = [*problem.additions, *naming, *([prompts.ANSWER] if is_code else [])]
+    additions = [each for each in paragraphs if each not in statement]  # It may have been prepared before.
     blocks = blocks_of(problem.reference) if is_code else []
     reference = blocks[0] if len(blocks) == 1 else problem.reference
     own = {"id": problem.id, "family": problem.family, "reference": reference}

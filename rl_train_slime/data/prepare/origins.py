@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,8 @@ from rl_train_slime.data.reading import BadRow, Record, is_pipe, read_records
 from rl_train_slime.data.reading.streams import explained, files_in, zip_around
 from rl_train_slime.data.sources.source import Hub
 from rl_train_slime.errors import UserError
+
+_LOOKUP_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -21,21 +23,27 @@ class Origin:
     """The hub's commit, or a digest of the files."""
     licence: str | None = None
     may_wait: bool = False
+    files: Sequence[Path] = ()
 
 
 def from_files(path: Path, columns: Iterable[str]) -> Origin:
-    revision = None if is_pipe(path) else _digest(path if path.exists() else zip_around(path) or path)
-    return Origin(str(path), read_records(path, columns), revision, may_wait=is_pipe(path))
+    if is_pipe(path):
+        return Origin(str(path), read_records(path, columns), None, may_wait=True)
+    with explained(str(path)):
+        holder = path if path.exists() else zip_around(path) or path
+    return _local(str(path), read_records(path, columns), holder)
 
 
 def from_hub(hub: Hub, revision: str | None) -> Origin:
     """The repository may also be a folder that is laid out as one."""
     if Path(hub.repository).is_dir():
-        return Origin(hub.repository, _streamed(hub, None), _digest(Path(hub.repository)))
+        if revision:
+            raise UserError(f"{hub.repository} is a folder, which is read as it is. Leave --revision out.")
+        return _local(hub.repository, _streamed(hub, None), Path(hub.repository))
     from huggingface_hub import HfApi
 
     with _explained_hub(hub):
-        info = HfApi().dataset_info(hub.repository, revision=revision)
+        info = HfApi().dataset_info(hub.repository, revision=revision, timeout=_LOOKUP_SECONDS)
     stated = info.card_data.get("license") if info.card_data else None
     licence = ", ".join(stated) if isinstance(stated, list) else stated
     # Pinned, so that the manifest's revision is the one that was read, however long that takes.
@@ -47,10 +55,12 @@ def file_digest(file: Path) -> str:
         return hashlib.file_digest(opened, "sha256").hexdigest()
 
 
-def _digest(path: Path) -> str:
+def _local(name: str, records: Iterator[Record | BadRow], path: Path) -> Origin:
     with explained(str(path)):
-        digests = [file_digest(file) for file in files_in(path)]
-    return f"sha256:{hashlib.sha256(''.join(digests).encode()).hexdigest() if path.is_dir() else digests[0]}"
+        files = files_in(path)
+        digests = [file_digest(file) for file in files]
+    digest = hashlib.sha256("".join(digests).encode()).hexdigest() if path.is_dir() else digests[0]
+    return Origin(name, records, f"sha256:{digest}", files=files)
 
 
 def _streamed(hub: Hub, commit: str | None) -> Iterator[Record]:
@@ -82,6 +92,8 @@ def _explained_hub(hub: Hub) -> Iterator[None]:
         raise
     except Exception as error:  # The errors of datasets, the hub's client and pyarrow share no base class.
         reason = " ".join(str(error).split())[:300] or type(error).__name__
+        if Path(hub.repository).is_dir():
+            raise UserError(f"{hub.repository} could not be read by datasets ({reason}). Try --from.") from None
         raise UserError(
             f"{hub.repository} could not be read from Hugging Face ({reason}). Check the name, the network and "
             "HF_TOKEN, or download its files and name them with --from."

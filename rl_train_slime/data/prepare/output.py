@@ -2,10 +2,12 @@
 
 import contextlib
 import hashlib
+import itertools
 import json
+import os
 import signal
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +20,15 @@ from rl_train_slime.files import Draft, nearest_existing
 
 FORMAT_VERSION = 1
 SIDES: tuple[Side, ...] = ("train", "eval")
+_DROPPED_START = '  "dropped": [\n'
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
-    """Empty if the folder has none of ours."""
-    with contextlib.suppress(OSError, ValueError, RecursionError):
-        match manifest := json.loads((folder / MANIFEST).read_bytes()):
+    """Without the dropped rows, which may be millions. Empty if the folder has none of ours."""
+    with contextlib.suppress(OSError, ValueError, RecursionError), (folder / MANIFEST).open(encoding="utf-8") as file:
+        start = "".join(itertools.takewhile(lambda line: line != _DROPPED_START, file))
+        match manifest := json.loads(start[:-2] + "}" if start.endswith(",\n") else start):
             case {"format_version": int(version), "files": dict(files)} if version == FORMAT_VERSION:
                 return dict(manifest) if all(isinstance(each, dict) for each in files.values()) else {}
     return {}
@@ -49,20 +53,49 @@ def check_folder(folder: Path, source: Source, *, force: bool) -> None:
         )
 
 
+def check_apart(folder: Path, source: Source, inputs: Iterable[Path]) -> None:
+    """Even --force does not replace what is being read."""
+    outputs = {os.path.realpath(folder / source.file_name(side)) for side in SIDES}
+    if both := [path for path in inputs if os.path.realpath(path) in outputs]:
+        raise UserError(f"{both[0]} would be both read and replaced. Choose another --out, or name other files.")
+
+
 def write_folder(folder: Path, source: Source, lines: Mapping[Side, Iterable[str]], facts: Mapping[str, Any]) -> None:
+    """`facts["dropped"]` gives a line of JSON for each dropped row."""
     with contextlib.ExitStack() as stack:
         drafts = {side: stack.enter_context(Draft(folder / source.file_name(side))) for side in SIDES}
         written = {side: _fill(draft, lines[side]) for side, draft in drafts.items()}
         files = {side: each for side, each in written.items() if each["rows"]}
         manifest = stack.enter_context(Draft(folder / MANIFEST))
         whole = {"format_version": FORMAT_VERSION, "source": source.name, "files": files, **facts}
-        _fill(manifest, json.JSONEncoder(indent=2).iterencode(whole))
+        _fill(manifest, _manifest_text(whole))
         with _unstoppable():
-            # The old files go first, so that no new training file ever lies beside an old held-out one.
-            for draft in (manifest, *drafts.values()):
-                draft.path.unlink(missing_ok=True)
-            for draft in (*(drafts[side] for side in files), manifest):
-                draft.publish()
+            _replace(
+                [draft.path for draft in (manifest, *drafts.values())], [*map(drafts.__getitem__, files), manifest]
+            )
+
+
+def _manifest_text(manifest: Mapping[str, Any]) -> Iterator[str]:
+    start = json.dumps({key: value for key, value in manifest.items() if key != "dropped"}, indent=2)
+    yield start.removesuffix("\n}") + ",\n" + _DROPPED_START.rstrip()
+    for index, line in enumerate(manifest["dropped"]):
+        yield f"{',' if index else ''}\n    {line.rstrip()}"
+    yield "\n  ]\n}\n"
+
+
+def _replace(old: Sequence[Path], new: Sequence[Draft]) -> None:
+    """The old files step aside first, so that no new training file ever lies beside an old held-out one."""
+    aside = {path: path.with_name(f".{path.name}.old") for path in old}
+    with contextlib.ExitStack() as undoing:
+        for path in filter(os.path.lexists, old):
+            path.replace(aside[path])
+            undoing.callback(aside[path].replace, path)
+        for draft in new:
+            draft.publish()
+            undoing.callback(draft.path.unlink)
+        undoing.pop_all()
+    for path in aside.values():
+        path.unlink(missing_ok=True)
 
 
 def _fill(draft: Draft, lines: Iterable[str]) -> dict[str, Any]:

@@ -31,10 +31,10 @@ class Selection:
         columns = self.source.columns
         for name in (*self.named_columns.values(), *self.where):
             record.exact(name)  # A mistyped name must not pass for a column that is optional.
-        problem = self.source.convert(record, columns)
+        problem = _with_earlier_metadata(self.source.convert(record, columns), record)
         return replace(
             problem,
-            id=problem.id or record.word(*columns.id) or _made_up_id(problem),
+            id=problem.id or record.word(*columns.id, "metadata.id") or _made_up_id(problem),
             family=(record.word(*columns.family) if columns.family else "") or problem.family,
             side=problem.side or side_named(record.file),
             unusable=self._unwanted(record) or problem.unusable or ("" if problem.label else "it has no tests"),
@@ -44,7 +44,7 @@ class Selection:
         defaults = {name: values for name, values in self.source.where.items() if record.get(name) is not None}
         for name, values in (defaults | dict(self.where)).items():
             if (value := record.word(name).casefold()) not in values:
-                return f"its {name} is {value[:40]!r}, and --where keeps {name}={','.join(values)}"
+                return f"--where keeps only {name}={','.join(values)}: it has {value[:40]!r}"
         return ""
 
 
@@ -53,6 +53,19 @@ def _condition(text: str) -> tuple[str, list[str]]:
     if not (equals and column.strip()):
         raise UserError(f"--where takes COLUMN=VALUE or COLUMN=VALUE,VALUE, such as style=instruct, but got '{text}'.")
     return column.strip().lower(), [value.strip().casefold() for value in values.split(",")]
+
+
+def _with_earlier_metadata(problem: Problem, record: Record) -> Problem:
+    """A row that was prepared before has its id, its family and its reference only there."""
+    earlier = record.mapping("metadata")
+    if not (isinstance(earlier, dict) and "id" in earlier):
+        return problem
+    return replace(
+        problem,
+        reference=problem.reference or record.optional_text("metadata.reference"),
+        metadata=earlier | {key: value for key, value in problem.metadata.items() if value not in (None, "")},
+        family=problem.family or record.word("metadata.family"),
+    )
 
 
 def _made_up_id(problem: Problem) -> str:
