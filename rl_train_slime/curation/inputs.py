@@ -1,6 +1,6 @@
 """Rows to train on, kept with the records that they came from, so that they can be written again."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,10 +8,10 @@ from typing import Any
 from rl_train_slime.data.reading import BadRow, OnBadRow, Record, json_line, parse_table
 from rl_train_slime.data.reading.records import folded
 from rl_train_slime.data.rows import COLUMNS, LABEL_COLUMNS, Row, prompt_of, row_of
+from rl_train_slime.data.sides import only, side_named
 from rl_train_slime.data.sources import SOURCES
 from rl_train_slime.data.sources.source import Source
-
-SKIP_OPTION = "--skip-bad-rows"
+from rl_train_slime.progress import say
 
 
 @dataclass(frozen=True)
@@ -49,18 +49,33 @@ def name_of(row: Row) -> str:
     return str(next((each for each in identifiers if each not in (None, "")), ""))
 
 
-def read_inputs(path: Path, on_bad_row: OnBadRow = SKIP_OPTION) -> Iterator[Input]:
-    return parse_table(path, COLUMNS, _input, on_bad_row)
+class Inputs:
+    """Of a folder or a zip that has both sides, only the training side, so that no held-out row is trained on."""
 
+    def __init__(self, path: Path, *, skip_bad_rows: bool) -> None:
+        self._path, self._skip_bad_rows = path, skip_bad_rows
+        self.held_out_files: list[str] = []
+        """Known once reading has begun."""
 
-def with_bad_rows(path: Path) -> Iterator[Input | BadRow]:
-    """Every row, in its place."""
-    skipped: list[BadRow] = []
-    for each in read_inputs(path, skipped.append):
+    def __iter__(self) -> Iterator[Input | BadRow]:
+        """Each row in its place, even one that is skipped."""
+        skipped: list[BadRow] = []
+        on_bad_row: OnBadRow = skipped.append if self._skip_bad_rows else "--skip-bad-rows"
+        for each in parse_table(self._path, COLUMNS, _input, on_bad_row, self._choose):
+            yield from skipped
+            skipped.clear()
+            yield each
         yield from skipped
-        skipped.clear()
-        yield each
-    yield from skipped
+
+    def _choose(self, holder: str, names: Sequence[str]) -> Sequence[str]:
+        if all(side_named(name) == "eval" for name in names):
+            return names
+        chosen = only("train")(holder, names)
+        for name in names:
+            if side_named(name) == "eval" and (file := f"{holder}/{name}") not in self.held_out_files:
+                self.held_out_files.append(file)
+                say(f"{file} is held out, so its rows are left alone.")
+        return chosen
 
 
 def _input(record: Record) -> Input:

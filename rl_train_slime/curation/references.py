@@ -6,6 +6,9 @@ from rl_train_slime.rewards import Answer
 from rl_train_slime.rewards.extraction import END_OF_THINKING
 from rl_train_slime.scoring.answers import make_answer
 
+FULL_REWARD = 1.0
+"""What a right answer is taken to get from a reward that runs no tests."""
+
 
 def reference_of(row: Row) -> str:
     reference = row.metadata.get("reference")

@@ -1,5 +1,6 @@
 """Short numbers by which two rows are known to be one problem."""
 
+import unicodedata
 from hashlib import blake2b
 
 from rl_train_slime.data.prompts import statement_of
@@ -14,7 +15,8 @@ def fingerprint(*parts: object) -> int:
 
 def plain_statement(prompt: str | Messages) -> str:
     """Without the system message, what preparing added, case or spacing."""
-    return " ".join(statement_of(text_of(prompt, with_system=False)).casefold().split())
+    statement = statement_of(text_of(prompt, with_system=False))
+    return " ".join(unicodedata.normalize("NFC", statement).casefold().split())
 
 
 def of_statement(prompt: str | Messages) -> int:

@@ -1,4 +1,5 @@
 import json
+import shutil
 import signal
 import subprocess
 from dataclasses import replace
@@ -58,6 +59,18 @@ def audited(rows, reward="kodcode", **options):
                 (["not_collected"], problem("no tests", "LIMIT = 3")),
                 (["missing_package"], problem("reference's", reference=f"import absent_package\n{DOUBLE}")),
                 (["missing_package"], problem("tests'", f"import absent_package\n{TEST}", "")),
+                (["missing_package"], problem("later", f"{TEST}\ndef test_more():\n    import absent_package", "")),
+                (["missing_package"], problem("skips", f"import pytest\npytest.importorskip('absent')\n{TEST}", "")),
+                ([], problem("optional", f"try: import absent_package\nexcept ImportError: pass\n{TEST}", "")),
+                (["not_collected"], problem("fixture", TEST.replace("it()", "it(absent)"), "")),
+                (["reference_fails"], problem("misnamed", f"from solution import double\n{TEST}", "def other(): pass")),
+                (
+                    ["empty_passes"],
+                    problem("class", "def test_it():\n    Stack().push(1)", "", "Write Stack, with push."),
+                ),
+                ([], problem("Chinese", prompt="请编写函数double。")),
+                ([], problem("a sound copy", prompt="wrong: write double(x).")),
+                (["duplicate"], problem("another", prompt="wrong: write double(x).")),
                 (["unnamed"], problem("unnamed", prompt="Write a function that doubles a number.")),
                 (["duplicate"], problem("again", prompt="SOUND:  write double(x).")),
             ],
@@ -145,6 +158,16 @@ def test_a_shared_template_is_no_overlap():
     assert faults == [["overlap"]] + [[]] * 20
 
 
+def test_accents_may_be_encoded_either_way():
+    write_rows(Path("held.jsonl"), [{"prompt": "E\u0301cris f."}])
+    assert audited([{"prompt": "\xc9cris f.", "label": "1"}], "coderm", evaluation=["held.jsonl"])[0] == [["overlap"]]
+
+
+def test_tasks_in_system_messages_are_no_duplicates():
+    prompts = [[{"role": "system", "content": task}, {"role": "user", "content": "Go."}] for task in "aba"]
+    assert audited([{"prompt": prompt, "label": "1"} for prompt in prompts], "coderm")[0] == [[], [], ["duplicate"]]
+
+
 def test_skipped_rows_keep_their_places(tmp_path):
     rows = [{"prompt": "p"}, problem("sound"), {"label": "l"}]
     with pytest.raises(UserError, match=r"--skip-bad-rows:\n  - line 1: no 'label' column"):
@@ -173,7 +196,7 @@ def test_a_sources_own_layout_gets_the_command_that_prepares_it():
 
 def test_an_own_reward_is_audited_and_its_failure_is_no_finding_about_the_data():
     Path("own.py").write_text(
-        "def reward(prompt, response, label):\n    return float(response == label) / len(label[1:])\n"
+        "def reward(prompt, response, label):\n    return (1 if response == label else 0.1) / len(label[1:])\n"
     )
     write_rows(Path("in.jsonl"), [problem("a", "42", "42"), problem("b", "42", "41"), problem("c", "7", "7")])
     result = run(
@@ -209,8 +232,10 @@ def test_the_real_kodcode_rows(shared, tmp_path):
     assert "Algorithm_00000041_I: an empty answer" in summary
 
 
-def test_a_prepared_training_file_is_compared_with_its_held_out_file(tmp_path):
+@pytest.mark.parametrize("given", ["table/table-train.jsonl", "table", "table.zip"])
+def test_the_training_side_is_compared_with_its_held_out_side(tmp_path, given):
     write_rows(Path("raw.jsonl"), [{"prompt": f"{start} {STATEMENT}", "label": "1"} for start in ("One.", "Two.")])
     preparing.prepare("table", tmp_path / "table", preparing.Options(path="raw.jsonl", test_rows="1"))
-    audit_file(Path("table/table-train.jsonl"), Path("out.jsonl"), "coderm", Options())
+    shutil.make_archive("table", "zip", base_dir="table")
+    audit_file(Path(given), Path("out.jsonl"), "coderm", Options())
     assert [row["faults"] for row in read_jsonl("out.jsonl")] == [["overlap"]]

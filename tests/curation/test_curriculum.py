@@ -51,6 +51,37 @@ def test_by_a_column(options, expected):
     assert (names, f"Wrote {len(expected)} of 4 rows" in summary) == (expected, True)
 
 
+@pytest.mark.parametrize(
+    "column", ["complexity_score", "difficultyScore", "unsolved_rate", "error_rate", "problem_size"]
+)
+def test_a_name_that_speaks_of_difficulty_is_not_taken_for_success(column):
+    assert ordered([problem("a", **{column: 0.9}), problem("b", **{column: 0.1})], column=column)[0] == "ba"
+
+
+def test_a_name_that_says_neither_is_asked_about_unless_words_settle_it():
+    with pytest.raises(UserError, match="'score' could run either way"):
+        ordered([problem("a", score=1)], column="score")
+    assert ordered([problem("a", score="hard"), problem("b", score="easy")], column="score")[0] == "ba"
+
+
+def test_held_out_rows_stay_out_of_a_folders_curriculum():
+    Path("set").mkdir()
+    write_rows(Path("set/train.jsonl"), RATED[:2])
+    write_rows(Path("set/val.jsonl"), RATED[2:])
+    write_curriculum(Path("set"), Path("out.jsonl"), Options(column="lines"))
+    assert [row.metadata["id"] for row in read_rows("out.jsonl")] == ["b", "a"]
+
+
+def test_a_reward_for_format_alone_is_no_pass_and_another_sets_id_is_no_match():
+    samples = [
+        {"id": name, "reward": reward, "status": "passed", "tests_total": 0} for name, reward in (("a", 0.1), ("b", 1))
+    ]
+    samples.append({"id": "a", "prompt": "Another problem.", "label": "7", "reward": 1})
+    rows, files = [problem("a"), problem("b")], [write_rows(Path("scored.jsonl"), samples)]
+    assert ordered(rows, samples=files, drop_never_solved=True)[0] == "b"
+    assert "the same rating" in ordered(rows, samples=files, pass_reward=0.05)[1]
+
+
 def test_ties_follow_the_seed_and_not_the_file():
     rows = [problem(name, difficulty=1) for name in "abcdefghij"]
     first, _ = ordered(rows, column="difficulty")
@@ -127,7 +158,9 @@ def test_by_the_real_reward_servers_score_for_each_reference(tiny_reward_model, 
         ({}, "one of --column, --reward and --samples"),
         ({"column": "dificulty"}, "No row of in.jsonl has a value for 'dificulty'"),
         ({"column": "id"}, "line 1: 'id' is 'a', which is neither a number"),
-        ({"column": "lines", "drop_never_solved": True}, "is 30, which is no pass rate"),
+        ({"column": "lines", "drop_never_solved": True}, "needs pass rates"),
+        ({"column": "lines", "drop_never_solved": True, "higher_is_easier": True}, "is 30, which is no pass rate"),
+        ({"column": "pass_rate", "lowest": "easy"}, "--min and --max take numbers"),
         ({"column": "lines", "lowest": "99", "drop_unrated": True}, "No row is left: 3 are below --min"),
         ({"column": "lines", "lowest": "tough"}, "--min is 'tough'"),
         ({"reward": "coderm", "drop_never_solved": True}, "needs pass rates"),

@@ -65,6 +65,12 @@ def test_a_few_faulty_rows_are_only_reported():
     assert (problems, "1 of 9 sampled rows" in notes, "empty_passes" in notes) == ("", True, True)
 
 
+def test_references_that_fail_stop_nothing_since_training_does_not_use_them():
+    write_rows(Path("train.jsonl"), [row | {"reference": "See chapter 3."} for row in ROWS])
+    _, problems, notes = checked(*OWN_DATA)
+    assert (problems, "8  reference_fails" in notes) == ("", True)
+
+
 def test_labels_that_the_reward_cannot_run_stop_the_launch():
     write_rows(Path("train.jsonl"), ROWS)
     assert "On most of them stdio cannot tell" in checked(*OWN_DATA, "reward=stdio")[1]

@@ -22,6 +22,9 @@ def curriculum(
     mean_reward: Annotated[
         bool, typer.Option("--mean-reward", help="With --samples, in place of the pass rate.")
     ] = False,
+    pass_reward: Annotated[
+        float, typer.Option(metavar="R", help="From this, a sample that ran no tests is a pass.")
+    ] = 1.0,
     higher_is_easier: Annotated[
         bool | None,
         typer.Option("--higher-is-easier/--higher-is-harder", help="The default follows the column's name."),
@@ -46,6 +49,7 @@ def curriculum(
         samples=[expanded(each) for each in samples or ()],
         higher_is_easier=higher_is_easier,
         mean_reward=mean_reward,
+        pass_reward=pass_reward,
         order=order,
         lowest=lowest,
         highest=highest,

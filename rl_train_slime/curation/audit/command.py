@@ -12,7 +12,7 @@ from rl_train_slime.curation.audit.faults import Fault, Findings
 from rl_train_slime.curation.audit.lengths import CHARACTERS_A_TOKEN, PromptLimit, context_of, tokenizer_file_of
 from rl_train_slime.curation.audit.overlap import HeldOut
 from rl_train_slime.curation.audit.summary import Summary
-from rl_train_slime.curation.inputs import Input, read_inputs, with_bad_rows
+from rl_train_slime.curation.inputs import Input, Inputs
 from rl_train_slime.curation.references import reference_of
 from rl_train_slime.data.reading import BadRow, is_pipe, json_line
 from rl_train_slime.data.rows import Row
@@ -50,16 +50,16 @@ def audit_file(file: Path, out: Path, reward: str, options: Options) -> Report:
     recipe, part = grading_recipe(reward, options.overrides), judging_part(reward)
     if part:
         check_ready(part, recipe.sandbox.limits)
-    evaluation = options.evaluation or prepared_beside(file)
+    inputs = Inputs(file, skip_bad_rows=options.skip_bad_rows)
+    total = None if is_pipe(file) else sum(1 for _ in inputs)
+    evaluation = options.evaluation or inputs.held_out_files or prepared_beside(file)
     targets = _targets(file, out, options.clean, evaluation)
-    read = with_bad_rows if options.skip_bad_rows else read_inputs
-    total = None if is_pipe(file) else sum(1 for _ in read(file))
     held_out = HeldOut(itertools.chain.from_iterable(map(held_out_rows, evaluation)))
     checks = Checks(part, held_out, _prompt_limit(options), options.repeats, options.slow_seconds)
     say(f"Auditing {file} with {reward}" + (f": {total:,} rows." if total else "."))
     try:
         with auditor_for(recipe, checks) as auditor:
-            summary, without_reference = _write(auditor.audit(read(file), _named_row), targets, total)
+            summary, without_reference = _write(auditor.audit(inputs, _named_row), targets, total)
     except OSError as error:
         raise UserError(f"{out} cannot be written: {error.strerror}. It was not changed.") from None
     lines = [f"{summary.sound:,} of {summary.rows:,} rows are sound.", *summary.describe_faults()]

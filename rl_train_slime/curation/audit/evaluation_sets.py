@@ -11,6 +11,7 @@ from rl_train_slime.data.reading import Record, parse_records, parse_table
 from rl_train_slime.data.rows import LABEL_COLUMNS, Row, as_messages, label_of, metadata_of, prompt_of
 from rl_train_slime.data.sides import only
 from rl_train_slime.data.sources import SOURCES
+from rl_train_slime.errors import UserError
 
 BENCHMARKS = ("humaneval", "mbpp", "apps")
 _STATEMENT_COLUMNS = ("prompt", "question", "text", "input", "problem", "question_content", "content")
@@ -20,8 +21,12 @@ _ID_COLUMNS = ("metadata.id", "task_id", "question_id", "conversation_id", "prob
 def held_out_rows(given: str) -> Iterator[HeldOutRow]:
     path = Path(given)
     if given in BENCHMARKS and not path.exists() and (hub := SOURCES[given].hub):
-        return parse_records(given, from_hub(replace(hub, splits=("test",)), None).records, _held_out_row)
-    return parse_table(path, _STATEMENT_COLUMNS, _held_out_row, choose=only("eval"))
+        try:
+            yield from parse_records(given, from_hub(replace(hub, splits=("test",)), None).records, _held_out_row)
+        except UserError as error:
+            raise UserError(str(error).replace("--from", "--eval")) from None
+    else:
+        yield from parse_table(path, _STATEMENT_COLUMNS, _held_out_row, choose=only("eval"))
 
 
 def prepared_beside(file: Path) -> list[str]:

@@ -29,7 +29,7 @@ MEANINGS = {
     Fault.NOT_COLLECTED: "the tests never get to run",
     Fault.FLAKY: "the same answer gets different results",
     Fault.SLOW: "a right answer comes near the time limit",
-    Fault.MISSING_PACKAGE: "a package is not installed",
+    Fault.MISSING_PACKAGE: "a module that it imports is not installed",
     Fault.UNNAMED: "the prompt does not name what the tests call",
     Fault.TOO_LONG: "the prompt is too long for the model",
     Fault.DUPLICATE: "an earlier row asks the same",
@@ -37,5 +37,5 @@ MEANINGS = {
     Fault.BAD_ROW: "it could not be read",
     Fault.GRADER_ERROR: "the grader failed, so the row was not checked",
 }
-WRONG_REWARD = frozenset({Fault.REFERENCE_FAILS, Fault.EMPTY_PASSES, Fault.NOT_COLLECTED, Fault.MISSING_PACKAGE})
+WRONG_REWARD = frozenset({Fault.EMPTY_PASSES, Fault.NOT_COLLECTED, Fault.MISSING_PACKAGE})
 """With any of these, the reward does not tell right answers from wrong ones."""

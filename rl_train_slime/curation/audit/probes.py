@@ -1,94 +1,122 @@
-"""The faults that show only when a row's tests are run. The training reward itself runs them, in the sandbox."""
+"""The faults that show only when a row is graded. The training reward itself grades it, in the sandbox."""
 
 import re
 import time
-from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Protocol
 
 from rl_train_slime.curation.audit.faults import Fault, Findings
-from rl_train_slime.curation.references import answer_to, as_code, as_response, reference_of
+from rl_train_slime.curation.references import FULL_REWARD, answer_to, as_code, as_response, reference_of
 from rl_train_slime.data.rows import Row
 from rl_train_slime.rewards import Grader, Status, Verdict
 from rl_train_slime.rewards.contract import GraderFault
 from rl_train_slime.rewards.expectations import Expectations
 from rl_train_slime.rewards.harness.tally import INVALID_LABEL, NO_TESTS, NOT_COLLECTED, CollectionError
 
-_MISSING_MODULE = re.compile(r"ModuleNotFoundError: No module named '([^'.]+)")
+_MISSING_MODULE = re.compile(r"No module named '([^'.]+)")
 # Stand-ins for the answer's functions can cause any other error while the tests are collected.
 _TESTS_OWN_ERRORS = (CollectionError, ImportError, NameError, FileNotFoundError)
 _NEVER_RUN = (INVALID_LABEL, NO_TESTS, *(f"{NOT_COLLECTED}: {error.__name__}" for error in _TESTS_OWN_ERRORS))
+_MISSING_FIXTURE = ": FixtureLookupError"
+
+
+class Prober(Protocol):
+    def findings(self, row: Row, expected: Expectations) -> Findings:
+        """Raises GraderFault if there is no verdict."""
 
 
 @dataclass(frozen=True)
-class Prober:
+class TestsProber:
     grader: Grader
-    runs_tests: bool
-    """False for a user's own reward, whose answers need not be code."""
     repeats: int
     slow_seconds: float
-    after_thinking: bool
 
     def findings(self, row: Row, expected: Expectations) -> Findings:
-        try:
-            return self._of_idle_answers(row, expected) | self._of_reference(row)
-        except GraderFault as fault:
-            return {Fault.GRADER_ERROR: str(fault)}
-
-    def _of_idle_answers(self, row: Row, expected: Expectations) -> Findings:
-        verdict = self._grade(row, as_code("pass") if self.runs_tests else "")
-        if verdict.status == Status.PASSED:
-            return {
-                Fault.EMPTY_PASSES: "an empty answer gets the full reward" if self.runs_tests else "it scores above 0"
-            }
-        if not self.runs_tests:
-            return {}
-        if names := sorted(filter(str.isidentifier, expected.names)):
-            verdict = self._grade(row, as_code("\n".join(f"def {name}(*_, **__): pass" for name in names)))
-            if verdict.status == Status.PASSED:
-                return {Fault.EMPTY_PASSES: "functions that do nothing pass every test"}
+        idle, findings = self._run(row, "pass"), Findings()
+        if idle.status == Status.PASSED:
+            findings[Fault.EMPTY_PASSES] = "an empty answer gets the full reward"
+        elif expected.names and (idle := self._run(row, _stand_ins(expected))).status == Status.PASSED:
+            findings[Fault.EMPTY_PASSES] = "functions that do nothing pass every test"
         if reference_of(row):
-            return {}  # A right answer is the better witness of the rest.
-        never_ran = {Fault.NOT_COLLECTED: verdict.detail} if verdict.detail.startswith(_NEVER_RUN) else {}
-        return _missing_package(verdict) or never_ran
+            return findings | self._of_reference(row, idle)
+        return findings or _missing_package(idle) or _never_run(idle) or self._of_imports(row, expected)
 
-    def _of_reference(self, row: Row) -> Findings:
-        if not (reference := reference_of(row)):
+    def _of_imports(self, row: Row, expected: Expectations) -> Findings:
+        """A verdict tells of the first failure only, which hides an import in a later test."""
+        if not expected.packages:
             return {}
+        imports = "".join(f"    import {name}\n" for name in sorted(expected.packages))
+        return _missing_package(self._run(replace(row, label=f"def test_imports():\n{imports}    assert True"), "pass"))
+
+    def _of_reference(self, row: Row, idle: Verdict) -> Findings:
         verdicts, seconds = [], []
         for run in range(self.repeats):
-            # The comment differs, or the grader would remember its first verdict.
-            response = as_code(reference, f"run {run}") if self.runs_tests else as_response(reference)
             started = time.monotonic()
-            verdicts.append(verdict := self._grade(row, response))
+            # The comment differs, or the grader would remember its first verdict.
+            verdicts.append(verdict := self._run(row, reference_of(row), f"run {run}"))
             seconds.append(time.monotonic() - started)
             if verdict.status == Status.TIMEOUT and not run:
                 return dict.fromkeys((Fault.REFERENCE_FAILS, Fault.SLOW), verdict.detail)
-        findings = _of_verdicts(verdicts)
-        if self.runs_tests and min(seconds) > self.slow_seconds:  # The fastest, since a busy machine only adds time.
+        findings = _of_runs(verdicts, idle)
+        if min(seconds) > self.slow_seconds:  # The fastest, since a busy machine only adds time.
             findings[Fault.SLOW] = f"the reference takes {min(seconds):.1f} s, over {self.slow_seconds:g} s"
         return findings
 
-    def _grade(self, row: Row, response: str) -> Verdict:
-        [verdict] = self.grader.grade([answer_to(row, response, after_thinking=self.after_thinking)])
-        if verdict.status == Status.ERROR:
-            raise GraderFault(verdict.detail)
-        return verdict
+    def _run(self, row: Row, code: str, comment: str = "") -> Verdict:
+        return _verdict(self.grader, row, as_code(code, comment), after_thinking=True)
 
 
-def _of_verdicts(verdicts: list[Verdict]) -> Findings:
-    """For the runs of one reference."""
-    counts = Counter(verdict.status for verdict in verdicts)
-    if not (failure := next((verdict for verdict in verdicts if verdict.status != Status.PASSED), None)):
+@dataclass(frozen=True)
+class OwnRewardProber:
+    """Its answers need not be code, and a wrong one may still earn something, such as for its format."""
+
+    grader: Grader
+    after_thinking: bool
+
+    def findings(self, row: Row, expected: Expectations) -> Findings:
+        if (empty := self._reward(row, "")) >= FULL_REWARD:
+            return {Fault.EMPTY_PASSES: f"an empty answer gets {empty:g}"}
+        if reference_of(row) and (reward := self._reward(row, as_response(reference_of(row)))) <= empty:
+            return {Fault.REFERENCE_FAILS: f"it gets {reward:g}, and an empty answer {empty:g}"}
         return {}
-    cause = failure.detail or f"its reward is {failure.reward}"
-    if passes := counts[Status.PASSED]:
-        return {Fault.FLAKY: f"the reference passed {passes} of {len(verdicts)} runs: {cause}"}
+
+    def _reward(self, row: Row, response: str) -> float:
+        return _verdict(self.grader, row, response, after_thinking=self.after_thinking).reward or 0
+
+
+def _verdict(grader: Grader, row: Row, response: str, *, after_thinking: bool) -> Verdict:
+    [verdict] = grader.grade([answer_to(row, response, after_thinking=after_thinking)])
+    if verdict.status == Status.ERROR:
+        raise GraderFault(verdict.detail)
+    return verdict
+
+
+def _stand_ins(expected: Expectations) -> str:
+    methods = ["__init__", *sorted(name for name in expected.attributes if not name.startswith("__"))]
+    body = "".join(f"\n    def {name}(*_, **__): pass" for name in methods)
+    names = sorted(filter(str.isidentifier, expected.names))
+    return "\n".join(f"class {name}:{body}" if name[0].isupper() else f"def {name}(*_, **__): pass" for name in names)
+
+
+def _of_runs(verdicts: list[Verdict], idle: Verdict) -> Findings:
+    failures = [verdict for verdict in verdicts if verdict.status != Status.PASSED]
+    if not failures:
+        return {}
+    failure = failures[0]
+    if passes := len(verdicts) - len(failures):
+        return {Fault.FLAKY: f"the reference passed {passes} of {len(verdicts)} runs: {failure.detail}"}
     if missing := _missing_package(failure):
         return missing
-    if failure.detail.startswith((INVALID_LABEL, NO_TESTS, NOT_COLLECTED)):
-        return {Fault.NOT_COLLECTED: cause}
-    tally = f"{failure.tests_passed} of {failure.tests_total} tests pass: " if failure.tests_total else ""
-    return {Fault.REFERENCE_FAILS: tally + cause}
+    # Tests that collect with stand-ins are not to blame for a reference that lacks what they import.
+    no_answer_helps = all(each.detail.startswith((INVALID_LABEL, NO_TESTS, NOT_COLLECTED)) for each in (failure, idle))
+    if no_answer_helps or _MISSING_FIXTURE in failure.detail:
+        return {Fault.NOT_COLLECTED: failure.detail}
+    return {Fault.REFERENCE_FAILS: f"{failure.tests_passed} of {failure.tests_total} tests pass: {failure.detail}"}
+
+
+def _never_run(verdict: Verdict) -> Findings:
+    never_ran = verdict.detail.startswith(_NEVER_RUN) or _MISSING_FIXTURE in verdict.detail
+    return {Fault.NOT_COLLECTED: verdict.detail} if never_ran else {}
 
 
 def _missing_package(verdict: Verdict) -> Findings:

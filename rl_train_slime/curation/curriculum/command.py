@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rl_train_slime.curation.curriculum.options import RANK, Options, Order
-from rl_train_slime.curation.curriculum.ratings import Rating, by_column, by_reward, level_of
+from rl_train_slime.curation.curriculum.ratings import Rating, by_column, by_reward, is_level_word, level_of
 from rl_train_slime.curation.curriculum.samples import Results
-from rl_train_slime.curation.inputs import SKIP_OPTION, Input, read_inputs
+from rl_train_slime.curation.inputs import Input, Inputs
 from rl_train_slime.data.fingerprints import fingerprint
-from rl_train_slime.data.reading import BadRow, is_pipe, json_line
+from rl_train_slime.data.reading import is_pipe, json_line
 from rl_train_slime.data.spool import Spool
 from rl_train_slime.errors import UserError, printable, some_of
 from rl_train_slime.files import write_text
@@ -70,8 +70,13 @@ def _check(file: Path, options: Options) -> None:
         raise UserError("--mean-reward is for --samples.")
     if options.overrides and not options.reward:
         raise UserError(f"KEY=VALUE is for --reward, but got '{options.overrides[0]}' without it.")
-    if options.needs_pass_rate and (options.reward or (options.column and options.higher_is_easier is False)):
-        raise UserError("Dropping by what is solved needs pass rates: --samples, or a --column of them.")
+    if options.needs_pass_rate and (options.reward or (options.column and not options.rises_with_ease)):
+        raise UserError(
+            "Dropping by what is solved needs pass rates: --samples, or a --column of them. "
+            "If this column has them, add --higher-is-easier."
+        )
+    if options.rises_with_ease and any(map(is_level_word, filter(None, (options.lowest, options.highest)))):
+        raise UserError("These ratings are numbers, where higher is easier, so --min and --max take numbers.")
     if options.samples and is_pipe(file):
         raise UserError(f"With --samples the problems are read twice, so {file} cannot be a pipe.")
 
@@ -86,24 +91,34 @@ def _bound(option: str, given: str | None, default: float) -> float:
 def _rated(
     file: Path, options: Options, dropped: Counter[str], notes: list[str]
 ) -> Generator[tuple[Input, Rating | None], None, None]:
-    def count(_: BadRow) -> None:
-        dropped["could not be read"] += 1
-
-    inputs = read_inputs(file, count if options.skip_bad_rows else SKIP_OPTION)
+    rows = Inputs(file, skip_bad_rows=options.skip_bad_rows)
+    inputs = _readable(rows, dropped)
     if options.column:
-        yield from by_column(inputs, options.column, is_pass_rate=options.needs_pass_rate)
+        yield from by_column(inputs, options.column, options)
     elif options.reward:
         recipe = grading_recipe(options.reward, options.overrides)
         check_ready(options.reward, recipe.sandbox.limits)
         yield from by_reward(inputs, recipe)
     else:
-        problems = read_inputs(file, (lambda _: None) if options.skip_bad_rows else SKIP_OPTION)
-        results = Results(problems, options.samples, needs_reward=options.mean_reward)
+        results = Results(_readable(rows, Counter()), options)
         notes.append(
             f"{results.used:,} samples were used, {results.unmatched:,} belong to none of these problems, "
             f"and the grader had failed on {results.ungraded:,}."
         )
+        if results.untested:
+            notes.append(
+                f"{results.untested:,} ran no tests, and count as passes from a reward of {options.pass_reward:g}. "
+                "See --pass-reward and --mean-reward."
+            )
         yield from results.rated(inputs)
+
+
+def _readable(rows: Inputs, dropped: Counter[str]) -> Iterator[Input]:
+    for each in rows:
+        if isinstance(each, Input):
+            yield each
+        else:
+            dropped["could not be read"] += 1
 
 
 def _reason_to_drop(rating: Rating | None, bounds: tuple[float, float], options: Options) -> str | None:
@@ -160,5 +175,7 @@ def _summary(out: Path, kept: Sequence[_Kept], dropped: Counter[str], options: O
             f"The order is {options.order}, by {'mean reward' if options.mean_reward else measure} "
             f"from {values[0]:g} to {values[-1]:g}, where higher is {higher}."
         )
+        if len(values) > 1 and values[0] == values[-1]:
+            lines.append("Every row has the same rating, so the order is only a shuffle.")
         lines.append("To keep it in training, set data.shuffle=false.")
     return lines

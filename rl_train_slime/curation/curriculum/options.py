@@ -8,7 +8,9 @@ from pathlib import Path
 
 RANK = "curriculum_rank"
 """In each ordered row's metadata, so that a launch can tell that shuffling would undo the order."""
-_MEASURES_SUCCESS = re.compile("pass|solve|success|accuracy|reward|(?<!difficulty_)score")
+_MEASURES_DIFFICULTY = re.compile("difficult|complex|hard|level|error|fail|loss|unsolved|incorrect|inaccura")
+_MEASURES_SUCCESS = re.compile("pass(?!age)|solve|success|accura|correct|reward|eas(y|iness)")
+_MEASURES_EITHER = re.compile("score|rate|rank|percent|prob(?!lem)|grade")
 
 
 class Order(StrEnum):
@@ -24,6 +26,7 @@ class Options:
     samples: Sequence[Path] = ()
     higher_is_easier: bool | None = None
     mean_reward: bool = False
+    pass_reward: float = 1.0
     order: Order = Order.EASY_FIRST
     lowest: str | None = None
     highest: str | None = None
@@ -43,4 +46,12 @@ class Options:
     def rises_with_ease(self) -> bool:
         if self.higher_is_easier is not None:
             return self.higher_is_easier
-        return self.column is None or self.needs_pass_rate or bool(_MEASURES_SUCCESS.search(self.column.lower()))
+        name = (self.column or "reward").lower()
+        return bool(_MEASURES_SUCCESS.search(name)) and not _MEASURES_DIFFICULTY.search(name)
+
+
+def is_ambiguous(column: str) -> bool:
+    name = column.lower()
+    return bool(_MEASURES_EITHER.search(name)) and not (
+        _MEASURES_DIFFICULTY.search(name) or _MEASURES_SUCCESS.search(name)
+    )

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import tee
 
+from rl_train_slime.curation.curriculum.options import Options, is_ambiguous
 from rl_train_slime.curation.inputs import Input
 from rl_train_slime.curation.references import answer_to, as_response, reference_of
 from rl_train_slime.engines.grading import grader_for
@@ -26,16 +27,29 @@ class Rating:
     pass_rate: float | None = None
 
 
-def by_column(inputs: Iterable[Input], column: str, *, is_pass_rate: bool) -> Iterator[tuple[Input, Rating | None]]:
+def by_column(inputs: Iterable[Input], column: str, options: Options) -> Iterator[tuple[Input, Rating | None]]:
     names = (column, f"metadata.{column}", f"extra_info.{column}")
+    is_pass_rate = options.needs_pass_rate
     for each in inputs:
         try:
-            value = level_of(each.record.word(*names))
+            value = level_of(given := each.record.word(*names))
+            if options.higher_is_easier is None and value is not None:
+                _check_direction(column, given, options)
             if is_pass_rate and value is not None and not 0 <= value <= 1:
                 raise ValueError(f"is {value:g}, which is no pass rate from 0 to 1. Use --min and --max instead")
         except ValueError as error:
             raise UserError(f"{each.record.place}: '{column}' {error}.") from None
         yield each, None if value is None else Rating(value, value if is_pass_rate else None)
+
+
+def _check_direction(column: str, given: str, options: Options) -> None:
+    """A wrong guess would train on the curriculum backwards."""
+    if options.rises_with_ease if is_level_word(given) else is_ambiguous(column):
+        raise ValueError("could run either way. Add --higher-is-easier or --higher-is-harder")
+
+
+def is_level_word(given: str) -> bool:
+    return given.casefold() in _LEVELS
 
 
 def level_of(given: str) -> float | None:

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
+from rl_train_slime.curation.curriculum.options import Options
 from rl_train_slime.curation.curriculum.ratings import Rating
 from rl_train_slime.curation.inputs import Input, name_of
 from rl_train_slime.data.fingerprints import fingerprint
@@ -33,7 +33,7 @@ class _Sample:
 
 
 class Results:
-    def __init__(self, problems: Iterable[Input], files: Sequence[Path], *, needs_reward: bool) -> None:
+    def __init__(self, problems: Iterable[Input], options: Options) -> None:
         self._owners: dict[int, int] = {}
         for each in problems:
             keys = _keys_of(each)
@@ -41,9 +41,9 @@ class Results:
                 if self._owners.setdefault(key, keys[0]) != keys[0]:
                     self._owners[key] = _SHARED
         self._tallies: dict[int, _Tally] = {}
-        self.used = self.unmatched = self.ungraded = 0
-        self._needs_reward = needs_reward
-        for file in files:
+        self.used = self.unmatched = self.ungraded = self.untested = 0
+        self._needs_reward, self._pass_reward = options.mean_reward, options.pass_reward
+        for file in options.samples:
             for sample in parse_table(file, _COLUMNS, self._sample):
                 self._count(sample)
 
@@ -78,26 +78,33 @@ class Results:
         label = None if record.get(*LABEL_COLUMNS) is None else label_of(record, *LABEL_COLUMNS)
         if not (keys := _keys(prompt, label, record.word(*_ID_COLUMNS))):
             raise ValueError("it has no prompt, label or id by which to find its problem")
-        return _Sample(keys, reward, _passed(record, reward))
-
-
-def _passed(record: Record, reward: float | None) -> bool | None:
-    """The tests of --against know better than the reward that they were set against."""
-    if not (status := record.word("against_status", "status").lower()):
-        return None if reward is None else reward >= 1
-    if status not in list(Status):
-        raise ValueError(f"'status' is {status!r:.40}, which is not one of {', '.join(Status)}")
-    return None if status == Status.ERROR else status == Status.PASSED
+        # The tests of --against know better than the reward that they were set against.
+        status = record.word("against_status", "status").lower()
+        if status and status not in list(Status):
+            raise ValueError(f"'status' is {status!r:.40}, which is not one of {', '.join(Status)}")
+        if status == Status.ERROR or (reward is None and not status):
+            return _Sample(keys, reward, None)
+        ran_tests = record.get("against_status") or record.number("tests_total")
+        if ran_tests or reward is None or status not in ("", Status.PASSED):
+            return _Sample(keys, reward, status == Status.PASSED)
+        self.untested += 1  # Its status would call any score above 0 a pass, even one for its format alone.
+        return _Sample(keys, reward, reward >= self._pass_reward)
 
 
 def _keys_of(problem: Input) -> list[int]:
-    return _keys(problem.row.prompt, problem.row.label, name_of(problem.row))
+    prompt, label, name = problem.row.prompt, problem.row.label, name_of(problem.row)
+    return [*_keys(prompt, label, name), *_keys(None, None, name)]
 
 
 def _keys(prompt: str | Messages | None, label: str | None, identifier: str) -> list[int]:
-    """The surest first. A sample's prompt may have been through a chat template, and its id may be its own."""
+    """The surest first. A sample's prompt may have been through a chat template, and its id may be another set's."""
     text = prompt and " ".join(text_of(prompt, with_system=False).split())
-    # Another problem may well have the same number for its label, but not the same tests.
-    tests = label if label and ("assert" in label or '"outputs"' in label) else None
-    parts = {"both": text and label and f"{text}\0{label}", "prompt": text, "tests": tests, "id": identifier}
+    parts = {
+        "prompt and label": text and label and f"{text}\0{label}",
+        "prompt": text,
+        # Another problem may well have the same number for its label, but not the same tests.
+        "tests": label if label and ("assert" in label or '"outputs"' in label) else None,
+        "id and label": identifier and label and f"{identifier}\0{label}",
+        "id": None if text or label else identifier,
+    }
     return [fingerprint(kind, part) for kind, part in parts.items() if part]
