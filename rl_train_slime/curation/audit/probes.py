@@ -76,7 +76,7 @@ class OwnRewardProber:
     def findings(self, row: Row, expected: Expectations) -> Findings:
         if (empty := self._reward(row, "")) >= FULL_REWARD:
             return {Fault.EMPTY_PASSES: f"an empty answer gets {empty:g}"}
-        if reference_of(row) and (reward := self._reward(row, as_response(reference_of(row)))) <= empty:
+        if reference_of(row) and (reward := self._reward(row, as_response(reference_of(row)))) <= max(empty, 0):
             return {Fault.REFERENCE_FAILS: f"it gets {reward:g}, and an empty answer {empty:g}"}
         return {}
 
