@@ -17,6 +17,27 @@ from rl_train_slime.errors import UserError
 
 COMMIT = "c0ffee" * 6 + "abcd"
 MBPP_CARD = "---\nconfigs:\n- config_name: full\n  data_files:\n  - split: train\n    path: full/train-*\n---\n"
+# Reads parquet as `datasets` does, but from a file as slow as the network, so that Arrow is still reading at the end.
+SLOW_STREAM = """
+import io, time
+import pyarrow.dataset as arrow
+from rl_train_slime import cli
+from rl_train_slime.data.prepare import origins
+
+class Slow(io.FileIO):
+    def read(self, size):
+        time.sleep(0.02)
+        return super().read(size)
+
+def rows():
+    form = arrow.ParquetFileFormat(default_fragment_scan_options=arrow.ParquetFragmentScanOptions(pre_buffer=False))
+    with Slow("repo/train.parquet") as file:
+        for batch in form.make_fragment(file).to_batches(batch_readahead=0, fragment_readahead=0):
+            yield from batch.to_pylist()
+
+origins._load = lambda *_: {"train": rows()}
+cli.main()
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -82,6 +103,14 @@ def test_a_limit_ends_the_command_cleanly_in_the_middle_of_a_shard():
     result = succeeded(run(*RL_TRAIN, "data", "prepare", "kodcode", "--dataset=repo", "--limit=10", timeout=120))
     assert re.fullmatch(r"Reading repo\.\.\.\n(.* a second\n)*", result.stderr)
     assert read_manifest(Path("data/kodcode"))["counts"]["read"] == 10
+
+
+@pytest.mark.parametrize(("option", "status"), [("--limit=10", 0), ("--where=absent=1", 1)])
+def test_stopping_while_arrow_reads_ahead_neither_aborts_nor_hangs(option, status):
+    write_shard("repo/train.parquet", problems(range(5000)))
+    result = run(RL_TRAIN[0], "-c", SLOW_STREAM, "data", "prepare", "kodcode", "--dataset=repo", option, timeout=60)
+    assert result.returncode == status, result.stderr
+    assert "Traceback" not in result.stderr
 
 
 @pytest.mark.parametrize(

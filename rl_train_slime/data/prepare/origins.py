@@ -2,11 +2,12 @@
 
 import contextlib
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rl_train_slime.data.prepare.winding_down import wind_down_at_exit
 from rl_train_slime.data.reading import BadRow, Record, is_pipe, read_records
 from rl_train_slime.data.reading.streams import explained, files_in, zip_around
 from rl_train_slime.data.sources.source import Hub
@@ -64,6 +65,11 @@ def _local(name: str, records: Iterator[Record | BadRow], path: Path) -> Origin:
 
 
 def _streamed(hub: Hub, commit: str | None) -> Iterator[Record]:
+    wind_down_at_exit(records := _records_of(hub, commit))
+    return records
+
+
+def _records_of(hub: Hub, commit: str | None) -> Generator[Record, None, None]:
     with _explained_hub(hub):
         splits = _load(hub, commit)
         if absent := [name for name in hub.splits if name not in splits]:
