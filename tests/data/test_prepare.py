@@ -315,3 +315,10 @@ def test_a_write_that_fails_at_any_step_changes_nothing(step, name, has_earlier,
     with pytest.raises(UserError, match="out cannot be written: No space left"):
         prepared(problems(20))
     assert contents() == before
+
+
+@pytest.mark.parametrize(("test_rows", "is_told"), [("0", True), (None, False)])
+def test_training_on_the_sources_own_held_out_rows_is_pointed_out(capsys, test_rows, is_told):
+    write_rows(Path("own.jsonl"), [{"prompt": side, "label": "1", "split": side} for side in ("train", "test")])
+    prepare("table", OUT, Options(path="own.jsonl", test_rows=test_rows))
+    assert ("held-out rows are trained on" in capsys.readouterr().err) == is_told

@@ -65,6 +65,8 @@ def prepare(name: str, out: Path, options: Options, *, force: bool = False) -> s
             )
     except OSError as error:
         raise UserError(f"{out} cannot be written: {error.strerror}.") from None
+    if draw.has_both_sides and not split.is_the_sources_own:
+        say("With --test-rows 0, the source's own held-out rows are trained on too. Do not evaluate on them.")
     return _summary(out, source, facts, sizes["train"])
 
 

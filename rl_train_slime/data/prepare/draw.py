@@ -86,10 +86,14 @@ class Draw:
         """The marks of a row that is left out as a copy. Its twins are twins of the copy that stays."""
         self._links.append(marks)
 
+    @property
+    def has_both_sides(self) -> bool:
+        return bool(self._pools["train"] and self._pools["eval"])
+
     def split(self) -> Split:
         everything = sorted((entry for pool in self._pools.values() for entry in pool), reverse=True)
         groups = _twins_among(everything, self._links)
-        if self._pools["train"] and self._pools["eval"] and self._held_out.rows != 0:
+        if self.has_both_sides and self._held_out.rows != 0:
             return self._own_split(groups)
         wanted = self._held_out_rows(len(everything))
         if wanted and len(groups) > 1 and not self._held_out.is_given:
