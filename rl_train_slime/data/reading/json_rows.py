@@ -122,6 +122,8 @@ class _Document:
             except json.JSONDecodeError as error:
                 may_be_cut = error.msg.startswith("Unterminated") or len(self._buffer) - error.pos < _LONGEST_TOKEN
                 if not (may_be_cut and self._read_more()):
+                    if not self._buffer[error.pos :].strip():  # The last line may be blank, so name the row's first.
+                        raise self._invalid("the file ends before this row does") from None
                     self._move_to(error.pos)
                     raise self._invalid(error.msg) from None
             except (RecursionError, ValueError) as error:
