@@ -6,9 +6,10 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from rl_train_slime.data.rows import Row, read_rows
+from rl_train_slime.data.sides import Side
 from rl_train_slime.errors import UserError
 from rl_train_slime.evaluation.statistics import Evaluation
 from rl_train_slime.files import write_json, write_jsonl, write_text
@@ -19,7 +20,7 @@ from rl_train_slime.recipes.secrets import masked
 
 FORMAT_VERSION = 1
 RUN_DIR_VARIABLE = "RL_TRAIN_RUN_DIR"
-Split = Literal["train", "eval"]
+Split = Side
 
 
 @dataclass(frozen=True)

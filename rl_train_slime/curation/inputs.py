@@ -28,20 +28,20 @@ class Input:
         """Messages that a CSV cell spells out would be mere text in JSON."""
         if not self.record.is_all_text:
             return self.record.values
-        return self.with_columns(prompt=prompt_of(self.record, "prompt"))
+        return _replacing(self.record.values, {"prompt": prompt_of(self.record, "prompt")})
 
     @property
     def line(self) -> str:
-        return (
-            f"{self.record.line.strip()}\n"
-            if self.record.line and self.record.line.isascii()
-            else json_line(self.values)
-        )
+        own = self.record.line
+        return f"{own.strip()}\n" if own and own.isascii() else json_line(self.values)
 
     def with_columns(self, **columns: Any) -> dict[str, Any]:
-        """They replace the row's own of those names, in whatever case."""
-        values = self.record.values if "prompt" in columns else self.values
-        return {key: value for key, value in values.items() if folded(str(key)) not in columns} | columns
+        return _replacing(self.values, columns)
+
+
+def _replacing(values: dict[str, Any], columns: dict[str, Any]) -> dict[str, Any]:
+    """The columns replace the row's own of those names, in whatever case."""
+    return {key: value for key, value in values.items() if folded(str(key)) not in columns} | columns
 
 
 def name_of(row: Row) -> str:

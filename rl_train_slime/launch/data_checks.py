@@ -43,7 +43,7 @@ def read_data(recipe: Recipe, problems: list[str], notes: list[str]) -> dict[Spl
 
 
 def audit_data(recipe: Recipe, model: ModelSource, data: Data, problems: list[str], notes: list[str]) -> None:
-    """For a reward that is ready. The bundled problems are audited by the project's tests instead."""
+    """For a reward that is ready. The bundled problems are checked by the project's tests instead."""
     for split, given in _sources(recipe).items():
         if split in data and recipe.data.audit_rows and not given.startswith(bundled.PREFIX):
             with noted_in(problems):

@@ -8,11 +8,10 @@ from pathlib import Path
 
 from rl_train_slime.data.reading import is_pipe
 from rl_train_slime.engines.grading import grader_for
-from rl_train_slime.errors import UserError
 from rl_train_slime.files import write_text
 from rl_train_slime.progress import progress, say
 from rl_train_slime.rewards import Grader, Status, Verdict, check_ready
-from rl_train_slime.scoring.destination import checked_destination
+from rl_train_slime.scoring.destination import checked_destination, writing_to
 from rl_train_slime.scoring.outage import Outage
 from rl_train_slime.scoring.rows import Row, read_rows
 from rl_train_slime.scoring.settings import check_against, grading_recipe
@@ -42,10 +41,8 @@ def score_file(file: Path, out: Path, reward: str, overrides: Sequence[str], aga
         graded = _graded(_noting_replaced_columns(read_rows(file, reward, against)), graders)
         try:
             # Closed here, so that the bar gives the terminal back before any message.
-            with contextlib.closing(_lines(graded, summary, total)) as lines:
+            with writing_to(out), contextlib.closing(_lines(graded, summary, total)) as lines:
                 write_text(target, lines)
-        except OSError as error:
-            raise UserError(f"{out} cannot be written: {error.strerror}. It was not changed.") from None
         except (KeyboardInterrupt, SystemExit):
             say(f"Stopped. {out} was not changed.")
             raise

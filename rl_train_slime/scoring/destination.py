@@ -3,6 +3,7 @@
 import contextlib
 import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from rl_train_slime.errors import UserError
@@ -21,6 +22,15 @@ def checked_destination(out: Path, option: str = "--out") -> Path:
     except OSError as error:
         raise UserError(f"{out} cannot be written: {error.strerror}. Choose another {option}.") from None
     return target
+
+
+@contextlib.contextmanager
+def writing_to(out: Path) -> Iterator[None]:
+    """For a block that replaces `out` whole or not at all."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"{out} cannot be written: {error.strerror}. It was not changed.") from None
 
 
 def _check_replaceable(out: Path, option: str) -> None:

@@ -21,7 +21,7 @@ from rl_train_slime.files import Draft
 from rl_train_slime.models.source import fetch_description, find_model
 from rl_train_slime.progress import progress, say
 from rl_train_slime.rewards import check_ready
-from rl_train_slime.scoring.destination import checked_destination
+from rl_train_slime.scoring.destination import checked_destination, writing_to
 from rl_train_slime.scoring.settings import grading_recipe
 
 DEFAULT_CONTEXT = 32_768  # GLM-4-9B's, the shortest among the shipped slime recipes' models.
@@ -57,11 +57,8 @@ def audit_file(file: Path, out: Path, reward: str, options: Options) -> Report:
     held_out = HeldOut(itertools.chain.from_iterable(map(held_out_rows, evaluation)))
     checks = Checks(part, held_out, _prompt_limit(options), options.repeats, options.slow_seconds)
     say(f"Auditing {file} with {reward}" + (f": {total:,} rows." if total else "."))
-    try:
-        with auditor_for(recipe, checks) as auditor:
-            summary, without_reference = _write(auditor.audit(inputs, _named_row), targets, total)
-    except OSError as error:
-        raise UserError(f"{out} cannot be written: {error.strerror}. It was not changed.") from None
+    with writing_to(out), auditor_for(recipe, checks) as auditor:
+        summary, without_reference = _write(auditor.audit(inputs, _named_row), targets, total)
     lines = [f"{summary.sound:,} of {summary.rows:,} rows are sound.", *summary.describe_faults()]
     lines += _not_checked(checks, without_reference, evaluation)
     lines.append(f"Each row's faults are in {out}. {_about_clean(options.clean, summary)}".strip())

@@ -19,7 +19,7 @@ from rl_train_slime.errors import UserError, printable, some_of
 from rl_train_slime.files import write_text
 from rl_train_slime.progress import progress
 from rl_train_slime.rewards import check_ready
-from rl_train_slime.scoring.destination import checked_destination
+from rl_train_slime.scoring.destination import checked_destination, writing_to
 from rl_train_slime.scoring.settings import grading_recipe
 
 _UNRATED = "have no rating"
@@ -42,24 +42,21 @@ def write_curriculum(file: Path, out: Path, options: Options) -> str:
     kept: list[_Kept] = []
     dropped: Counter[str] = Counter()
     rated = 0
-    try:
-        with Spool(target.parent) as spool:
-            with contextlib.closing(_rated(file, options, dropped, notes)) as ratings, progress(None) as advance:
-                for each, rating in ratings:
-                    rated += rating is not None
-                    if reason := _reason_to_drop(rating, bounds, options):
-                        dropped[reason] += 1
-                    else:
-                        kept.append(_keep(each, rating, spool, options))
-                    advance()
-            _check_left(file, rated, kept, dropped, options, notes)
-            kept.sort()
-            if options.rows is not None and len(kept) > options.rows:
-                dropped["are beyond --rows"] = len(kept) - options.rows
-                del kept[options.rows :]
-            write_text(target, _lines(kept, spool, options.order))
-    except OSError as error:
-        raise UserError(f"{out} cannot be written: {error.strerror}. It was not changed.") from None
+    with writing_to(out), Spool(target.parent) as spool:
+        with contextlib.closing(_rated(file, options, dropped, notes)) as ratings, progress(None) as advance:
+            for each, rating in ratings:
+                rated += rating is not None
+                if reason := _reason_to_drop(rating, bounds, options):
+                    dropped[reason] += 1
+                else:
+                    kept.append(_keep(each, rating, spool, options))
+                advance()
+        _check_left(file, rated, kept, dropped, options, notes)
+        kept.sort()
+        if options.rows is not None and len(kept) > options.rows:
+            dropped["are beyond --rows"] = len(kept) - options.rows
+            del kept[options.rows :]
+        write_text(target, _lines(kept, spool, options.order))
     return "\n".join(map(printable, [*_summary(out, kept, dropped, options), *notes]))
 
 

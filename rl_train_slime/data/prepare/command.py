@@ -11,7 +11,7 @@ from typing import Any
 from rl_train_slime.data.prepare.draw import Draw, Size, Split
 from rl_train_slime.data.prepare.intake import Intake
 from rl_train_slime.data.prepare.origins import Origin, from_files, from_hub
-from rl_train_slime.data.prepare.output import check_apart, check_folder, write_folder
+from rl_train_slime.data.prepare.output import SIDES, check_apart, check_folder, write_folder
 from rl_train_slime.data.prepare.selection import Selection
 from rl_train_slime.data.reading import parse_records
 from rl_train_slime.data.reading.streams import MANIFEST
@@ -120,7 +120,7 @@ def _read(origin: Origin, selection: Selection, intake: Intake, options: Options
 
 
 def _check_enough(split: Split, sizes: Mapping[Side, Size], intake: Intake) -> None:
-    reasons = some_of(f"{count:,} as {reason}" for reason, count in intake.reasons().most_common())
+    reasons = some_of(f"{count:,} as {reason}" for reason, count in intake.reasons.most_common())
     dropped = f" Of {intake.rows_read:,} rows, these were dropped: {reasons}." if reasons else ""
     if not (split.train or split.held_out):
         raise UserError(f"No row is left to write.{dropped}")
@@ -143,7 +143,7 @@ def _fits(split: Split, size: Size) -> bool:
 
 
 def _facts(origin: Origin, source: Source, options: Options, intake: Intake, split: Split) -> dict[str, Any]:
-    counts = {"train": len(split.train), "eval": len(split.held_out), "dropped": intake.reasons().total()}
+    counts = {"train": len(split.train), "eval": len(split.held_out), "dropped": intake.reasons.total()}
     spare = intake.rows_read - sum(counts.values())
     return {
         "origin": origin.name,
@@ -152,7 +152,7 @@ def _facts(origin: Origin, source: Source, options: Options, intake: Intake, spl
         "split": _kind_of(split, spare),
         "options": asdict(options),
         "counts": {"read": intake.rows_read, **counts, "spare": spare},
-        "reasons": dict(intake.reasons().most_common()),
+        "reasons": dict(intake.reasons.most_common()),
         "dropped": intake.dropped(),
     }
 
@@ -166,7 +166,7 @@ def _kind_of(split: Split, spare: int) -> str:
 
 
 def _summary(out: Path, source: Source, facts: Mapping[str, Any], train: Size) -> str:
-    counts, files = facts["counts"], {side: out / source.file_name(side) for side in ("train", "eval")}
+    counts, files = facts["counts"], {side: out / source.file_name(side) for side in SIDES}
     lines = [f"{'read':<10}{counts['read']:>10,}  {facts['origin']}"]
     lines += [f"{side:<10}{counts[side]:>10,}  {file}" for side, file in files.items() if counts[side]]
     lines += [f"{'spare':<10}{counts['spare']:>10,}  beyond --train-rows and --test-rows"] if counts["spare"] else []

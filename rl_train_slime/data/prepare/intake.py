@@ -22,7 +22,8 @@ class Intake:
     def __init__(self, draw: Draw, spool: Spool, seed: int, *, is_code: bool) -> None:
         self._draw, self._spool, self._seed, self._is_code = draw, spool, seed, is_code
         self._copies: dict[int, Entry] = {}
-        self._reasons: Counter[str] = Counter()
+        self.reasons: Counter[str] = Counter()
+        """Without what is particular to each row."""
         self._dropped = array("Q")  # Positions in the spool, since millions of rows may be dropped.
         self.rows_read = 0
 
@@ -48,10 +49,6 @@ class Intake:
     def dropped(self) -> Iterator[str]:
         """A line of JSON for each."""
         return map(self._spool.line_at, self._dropped)
-
-    def reasons(self) -> Counter[str]:
-        """Without what is particular to each row."""
-        return self._reasons
 
     def _enter(self, problem: Problem) -> None:
         if problem.unusable:
@@ -81,5 +78,5 @@ class Intake:
         return str(json.loads(self._spool.line_at(position))["metadata"]["id"])
 
     def _drop(self, identifier: str | None, place: str | None, reason: str) -> None:
-        self._reasons[reason.partition(": ")[0]] += 1
+        self.reasons[reason.partition(": ")[0]] += 1
         self._dropped.append(self._spool.add(json_line({"id": identifier, "place": place, "reason": reason})))

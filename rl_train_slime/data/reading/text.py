@@ -27,8 +27,8 @@ def has_bad_bytes(text: str) -> bool:
     return not text.isascii() and bool(_UNDECODED_BYTE.search(text))
 
 
-def lines_of(text: TextIO, name: str, first: int = 1) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: text.readline(limits.ROW_CHARACTERS + 1), ""), start=first):
+def lines_of(text: TextIO, name: str) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: text.readline(limits.ROW_CHARACTERS + 1), ""), start=1):
         if len(line) > limits.ROW_CHARACTERS:
             raise too_long(name, number)
         yield line.removeprefix("\ufeff")  # Files that were joined have one at each seam.

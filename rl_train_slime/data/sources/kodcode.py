@@ -8,9 +8,8 @@ from rl_train_slime.data.rows import label_of, prompt_of
 from rl_train_slime.data.sources.source import Columns, Hub, Problem, Source
 from rl_train_slime.rewards.harness.case_lists import looks_like_cases
 
-_STYLE_SUFFIX = re.compile(
-    r"(?<=\d)_[A-Z]{1,2}$"
-)  # Such as the _I and _C of one problem's instruct and complete forms.
+# Such as the _I and _C of one problem's instruct and complete forms.
+_STYLE_SUFFIX = re.compile(r"(?<=\d)_[A-Z]{1,2}$")
 
 
 def family_of(identifier: str) -> str:
