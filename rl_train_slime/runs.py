@@ -6,11 +6,12 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from rl_train_slime.data.rows import Row, read_rows
 from rl_train_slime.data.sides import Side
 from rl_train_slime.errors import UserError
+from rl_train_slime.evaluation.saved_answers import SavedAnswer
 from rl_train_slime.evaluation.statistics import Evaluation
 from rl_train_slime.files import write_json, write_jsonl, write_text
 from rl_train_slime.recipes import Recipe
@@ -21,6 +22,7 @@ from rl_train_slime.recipes.secrets import masked
 FORMAT_VERSION = 1
 RUN_DIR_VARIABLE = "RL_TRAIN_RUN_DIR"
 Split = Side
+Record = TypeVar("Record")
 
 
 @dataclass(frozen=True)
@@ -94,10 +96,24 @@ class RunDir:
         _append(self.metrics_file, finite)
 
     def evaluations(self) -> list[Evaluation]:
-        return [Evaluation(**row) for row in _read_complete_lines(self.evaluations_file)]
+        return _parsed(self.evaluations_file, Evaluation)
 
     def add_evaluation(self, evaluation: Evaluation) -> None:
         _append(self.evaluations_file, asdict(evaluation))
+
+    def answers_file(self, split: Split, step: int) -> Path:
+        return self.path / "answers" / f"{split}-{step}.jsonl"
+
+    def steps_with_answers(self, split: Split) -> list[int]:
+        names = (file.stem.removeprefix(f"{split}-") for file in self.path.glob(f"answers/{split}-*.jsonl"))
+        return sorted(int(name) for name in names if name.isdecimal())
+
+    def answers(self, split: Split, step: int) -> list[SavedAnswer]:
+        return _parsed(self.answers_file(split, step), SavedAnswer)
+
+    def save_answers(self, split: Split, step: int, answers: Sequence[SavedAnswer]) -> None:
+        if answers:
+            write_jsonl(self.answers_file(split, step), map(vars, answers))
 
     def note_stop(self, reason: str) -> None:
         """Leave the first reason for the launcher, which prints it after Ray's or torchrun's tracebacks."""
@@ -122,11 +138,25 @@ def _append(path: Path, row: Mapping[str, Any]) -> None:
         file.write(json.dumps(row) + "\n")
 
 
+def _parsed(path: Path, kind: type[Record]) -> list[Record]:
+    try:
+        return [kind(**row) for row in _read_complete_lines(path)]
+    except TypeError as error:
+        raise _damaged(path, error) from None
+
+
 def _read_complete_lines(path: Path) -> list[dict[str, Any]]:
     if not path.exists():
         return []
-    *complete, _cut_short = path.read_text(encoding="utf-8").split("\n")
     try:
-        return [json.loads(line) for line in complete if line.strip()]
-    except ValueError as error:
-        raise UserError(f"{path} is damaged: {error}. Repair it, or choose another run.dir.") from None
+        *complete, _cut_short = path.read_text(encoding="utf-8-sig").split("\n")
+        rows = [json.loads(line) for line in complete if line.strip()]
+    except (ValueError, RecursionError) as error:
+        raise _damaged(path, error) from None
+    if not all(isinstance(row, dict) for row in rows):
+        raise _damaged(path, "a line is not a JSON object")
+    return rows
+
+
+def _damaged(path: Path, cause: object) -> UserError:
+    return UserError(f"{path} is damaged: {cause}. Repair it, or choose another run.dir.")

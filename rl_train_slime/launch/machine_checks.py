@@ -1,26 +1,20 @@
 """Does this machine, or the cluster to join, have what the run needs?"""
 
 import contextlib
-import math
 import os
 import re
-import shutil
-from pathlib import Path
 
 import httpx
 import psutil
 
 from rl_train_slime.engines.machine import gpu_count, is_free
 from rl_train_slime.errors import UserError
-from rl_train_slime.files import nearest_existing
 from rl_train_slime.launch.ray_token import TOKEN_VARIABLE, users_token
 from rl_train_slime.models.architecture import read_architecture
 from rl_train_slime.models.source import ModelSource
 from rl_train_slime.recipes import Recipe
 
 GB = 10**9
-# Bytes a parameter: fp32 weights and Adam's two moments, and for slime a bf16 copy as well.
-CHECKPOINT_BYTES = {"slime": 14, "local": 12}
 LOCAL_TRAINING_BYTES = 16
 FROZEN_BYTES = 4
 BF16_BYTES = 2
@@ -93,33 +87,3 @@ def memory_problems(recipe: Recipe, model: ModelSource) -> list[str]:
         f"Training {model.name} on the CPU takes at least {needed / GB:.0f} GB of memory, and this machine has "
         f"{memory / GB:.0f} GB. Choose a smaller model.path, or set local.lora_rank."
     ]
-
-
-def disk_problems(recipe: Recipe, model: ModelSource, steps_done: int) -> list[str]:
-    from huggingface_hub.constants import HF_HUB_CACHE
-
-    folder = nearest_existing(recipe.run_dir)
-    if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
-        return [f"run.dir cannot be made, because {folder} is not a folder that you can write to."]
-    problems = []
-    parameters = parameter_count(model)
-    saves = math.ceil((recipe.steps - steps_done) / recipe.save_every)
-    each = parameters * _checkpoint_bytes(recipe)
-    if saves * each > (free := shutil.disk_usage(folder).free):
-        problems.append(
-            f"{saves} checkpoint(s) of about {each / GB:.1f} GB need {saves * each / GB:.0f} GB, and {folder} has "
-            f"{free / GB:.0f} GB free. Move run.dir, or save less often with train.saves or train.save_every."
-        )
-    cache = nearest_existing(Path(HF_HUB_CACHE))
-    download = parameters * BF16_BYTES if model.on_hub and model.missing_files() else 0
-    if download > (free := shutil.disk_usage(cache).free):
-        problems.append(
-            f"{model.name} is {download / GB:.0f} GB, and {cache} has {free / GB:.0f} GB free. Set HF_HOME."
-        )
-    return problems
-
-
-def _checkpoint_bytes(recipe: Recipe) -> int:
-    if recipe.engine == "local" and recipe.local.lora_rank:
-        return 0
-    return BF16_BYTES if recipe.slime.get("no-save-optim") else CHECKPOINT_BYTES[recipe.engine]

@@ -10,6 +10,7 @@ from rl_train_slime.engines.slime.checkouts import checkout_problems
 from rl_train_slime.errors import UserError, noted_in, refuse_if_any
 from rl_train_slime.launch import machine_checks, reward_server, reward_server_checks
 from rl_train_slime.launch.data_checks import audit_data, read_data
+from rl_train_slime.launch.disk_checks import disk_problems
 from rl_train_slime.launch.planning import plan_problems
 from rl_train_slime.launch.resume import resume_step
 from rl_train_slime.launch.running_server import with_served_model
@@ -78,4 +79,4 @@ def storage_problems(recipe: Recipe, model: ModelSource, data: dict[Split, list[
     step = 0
     with noted_in(problems):
         step = resume_step(recipe, data)
-    return problems + machine_checks.disk_problems(recipe, model, step)
+    return problems + disk_problems(recipe, model, step)

@@ -8,7 +8,8 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from rl_train_slime.errors import UserError, did_you_mean
-from rl_train_slime.recipes.schema import Recipe, Section
+from rl_train_slime.recipes.schema import Recipe
+from rl_train_slime.recipes.section import Section
 
 OPEN_TABLES = ("slime", "env")
 

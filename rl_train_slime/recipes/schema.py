@@ -4,26 +4,19 @@ import re
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from rl_train_slime.recipes.hardware import Gpus, Parallel, Ray, Slurm
+from rl_train_slime.recipes.section import Decay, Section, Share, Text
 from rl_train_slime.rewards.catalogue import MODEL_REWARD
 from rl_train_slime.rewards.mix import parts_of
 from rl_train_slime.sandbox import Limits
 
-Text = Annotated[str, Field(min_length=1)]
-Share = Annotated[float, Field(gt=0, le=1)]
-Decay = Annotated[float, Field(ge=0, lt=1)]
-Port = Annotated[int, Field(ge=1, le=65535)]
 FlagValue = bool | int | float | str | list[int | float | str]
 
 RUNS_FOLDER = Path("ckpt/code-rm")
 REHEARSAL_SUFFIX = "-rehearsal"
 DEFAULT_MAX_FAULT_RATE = 0.1
-
-
-class Section(BaseModel):
-    # Strict, so that `true` is never read as the number 1.
-    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
 
 
 class Model(Section):
@@ -98,44 +91,6 @@ class Eval(Section):
     top_p: Share = 0.7
 
 
-class Gpus(Section):
-    train: PositiveInt = 1
-    rollout: PositiveInt = 1
-    """GPUs that generate. Unused when colocated, since the training GPUs do it."""
-    per_engine: PositiveInt = 1
-    """GPUs in each SGLang engine."""
-    colocate: bool = False
-    memory_share: Share | None = None
-    """The share of a GPU's memory that SGLang takes."""
-    nvls: bool = False
-    """Set NCCL_NVLS_ENABLE by whether this machine has NVLink."""
-    reward: NonNegativeInt | Literal["cpu"] | None = None
-    """The reward model's number among the visible GPUs. The default is the last."""
-
-    @property
-    def generating(self) -> int:
-        return self.train if self.colocate else self.rollout
-
-    @property
-    def total(self) -> int:
-        return self.train if self.colocate else self.train + self.rollout
-
-
-class Parallel(Section):
-    tp: PositiveInt = 1
-    pp: PositiveInt = 1
-    cp: PositiveInt = 1
-    tokens_per_gpu: PositiveInt = 4608
-    """Micro-batches are packed up to this many tokens on each GPU."""
-
-
-class Ray(Section):
-    address: Annotated[str, Field(pattern=r"^https?://[^@\s]+$")] | None = None
-    """The dashboard URL of a cluster to join. Without it the launcher starts its own."""
-    port: Port = 6379
-    dashboard_port: Port = 8265
-
-
 class Local(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     lora_rank: NonNegativeInt = 0
@@ -174,11 +129,12 @@ class Recipe(Section):
     gpus: Gpus = Gpus()
     parallel: Parallel = Parallel()
     ray: Ray = Ray()
+    slurm: Slurm = Slurm()
     local: Local = Local()
     sandbox: Sandbox = Sandbox()
-    slime: dict[str, FlagValue] = {}
+    slime: dict[str, FlagValue] = Field(default_factory=dict)
     """Further flags for slime, without their leading dashes."""
-    env: dict[str, str] = {}
+    env: dict[str, str] = Field(default_factory=dict)
     """Further environment variables for the trainer."""
 
     @property

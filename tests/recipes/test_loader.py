@@ -18,7 +18,7 @@ def test_every_shipped_recipe_loads(name):
 
 
 def test_every_key_is_documented():
-    documented = set(re.findall(r"`([\w.]+)`", (CHECKOUT / "docs/recipes.md").read_text()))
+    documented = set(re.findall(r"`([\w.]+)`", "".join(page.read_text() for page in CHECKOUT.glob("docs/*.md"))))
     assert KEYS.keys() - documented == set()
 
 

@@ -15,6 +15,14 @@ NUMBER_TYPES = {"int": int, "float": float}
 
 
 @dataclass(frozen=True)
+class Flag:
+    value: FlagValue
+    """False leaves the flag out."""
+    source: str | None = None
+    """What decides it. Users may pass their own value only for a flag that nothing decides."""
+
+
+@dataclass(frozen=True)
 class FlagSpec:
     names: list[str]
     nargs: int | str = 1

@@ -1,10 +1,11 @@
 """A recipe in slime's terms."""
 
 import os
-from dataclasses import dataclass
 
 from rl_train_slime.engines.slime import exclusion
 from rl_train_slime.engines.slime.checkpoints import converted_checkpoint, saved_step
+from rl_train_slime.engines.slime.cluster import cluster_flags
+from rl_train_slime.engines.slime.flag_table import Flag
 from rl_train_slime.models.architecture import Architecture
 from rl_train_slime.models.megatron_flags import model_flags
 from rl_train_slime.recipes import Recipe
@@ -17,18 +18,10 @@ EVALUATION_NAME = "held_out"
 MODEL_CONFIG = "the model's config.json"
 
 
-@dataclass(frozen=True)
-class Flag:
-    value: FlagValue
-    """False leaves the flag out."""
-    source: str | None = None
-    """What decides it. Users may pass their own value only for a flag that nothing decides."""
-
-
 def recipe_flags(recipe: Recipe, architecture: Architecture, model_folder: str) -> dict[str, Flag]:
     described = model_flags(architecture, recipe.parallel.tp)
     return {
-        **_cluster(recipe),
+        **cluster_flags(recipe),
         **{name: Flag(value, MODEL_CONFIG) for name, value in described.items()},
         # Megatron's fused kernel has no interleaved form.
         "no-rope-fusion": Flag(architecture.family.interleaved_rotary),
@@ -37,29 +30,6 @@ def recipe_flags(recipe: Recipe, architecture: Architecture, model_folder: str) 
         **_evaluation(recipe),
         **_training(recipe),
         **_tracking(recipe),
-    }
-
-
-def _cluster(recipe: Recipe) -> dict[str, Flag]:
-    gpus, parallel = recipe.gpus, recipe.parallel
-    return {
-        "actor-num-nodes": Flag(1, "gpus.train"),
-        "actor-num-gpus-per-node": Flag(gpus.train, "gpus.train"),
-        "num-gpus-per-node": Flag(gpus.total),
-        "colocate": Flag(gpus.colocate, "gpus.colocate"),
-        "rollout-num-gpus": Flag(not gpus.colocate and gpus.rollout, "gpus.rollout"),
-        "rollout-num-gpus-per-engine": Flag(gpus.per_engine, "gpus.per_engine"),
-        "sglang-mem-fraction-static": Flag(gpus.memory_share or False, "gpus.memory_share"),
-        "tensor-model-parallel-size": Flag(parallel.tp, "parallel.tp"),
-        "pipeline-model-parallel-size": Flag(parallel.pp, "parallel.pp"),
-        "context-parallel-size": Flag(parallel.cp, "parallel.cp"),
-        "sequence-parallel": Flag(parallel.tp > 1),
-        "use-dynamic-batch-size": Flag(True, "parallel.tokens_per_gpu"),
-        "max-tokens-per-gpu": Flag(parallel.tokens_per_gpu, "parallel.tokens_per_gpu"),
-        "balance-data": Flag(True),
-        "recompute-granularity": Flag("full"),
-        "recompute-method": Flag("uniform"),
-        "recompute-num-layers": Flag(1),
     }
 
 

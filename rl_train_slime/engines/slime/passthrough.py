@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from rl_train_slime.engines.slime.flag_table import FlagTable
-from rl_train_slime.engines.slime.flags import MODEL_CONFIG, Flag
+from rl_train_slime.engines.slime.flag_table import Flag, FlagTable
+from rl_train_slime.engines.slime.flags import MODEL_CONFIG
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.recipes.schema import FlagValue
 

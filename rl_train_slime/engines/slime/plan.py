@@ -1,6 +1,6 @@
 """Plan a run on slime."""
 
-from rl_train_slime.engines.plan import Cluster, Plan
+from rl_train_slime.engines.plan import Plan
 from rl_train_slime.engines.slime import layout
 from rl_train_slime.engines.slime.checkouts import slime_home
 from rl_train_slime.engines.slime.checkpoints import (
@@ -9,6 +9,7 @@ from rl_train_slime.engines.slime.checkpoints import (
     converted_problems,
     saved_step,
 )
+from rl_train_slime.engines.slime.cluster import cluster_notes, ray_cluster
 from rl_train_slime.engines.slime.environment import trainer_variables
 from rl_train_slime.engines.slime.flag_table import FlagTable, flag_problems, recorded_table, render
 from rl_train_slime.engines.slime.flags import recipe_flags
@@ -19,11 +20,6 @@ from rl_train_slime.models.source import ModelSource
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.recipes.schema import FlagValue
 from rl_train_slime.runs import RunDir
-
-# Beside one CPU for each GPU: the rollout manager, its lock and the engines' actors.
-EXTRA_RAY_CPUS = 3
-# Ray's defaults for these are fixed ports, which another cluster on the host may hold. 0 picks a free one.
-ANY_FREE_PORT = ("dashboard-agent-listen-port", "min-worker-port", "max-worker-port")
 
 
 def problems(recipe: Recipe, model: ModelSource, table: FlagTable | None = None) -> list[str]:
@@ -49,7 +45,7 @@ def make_plan(recipe: Recipe, model: ModelSource, python: str) -> Plan:
     return Plan(
         argv=[python, str(slime_home() / "train.py"), *render(flags)],
         env=trainer_variables(recipe),
-        ray=_cluster(recipe, python),
+        ray=ray_cluster(recipe, python),
         run_dir=str(recipe.run_dir),
         notes=_notes(recipe, model),
     )
@@ -69,23 +65,6 @@ def _flag_that_stops_at_a_fault(recipe: Recipe) -> str | None:
         return "advantage-estimator"
     replacements = ("custom-reward-post-process-path", "custom-convert-samples-to-train-data-path")
     return next((flag for flag in replacements if flag in recipe.slime), None)
-
-
-def _cluster(recipe: Recipe, python: str) -> Cluster:
-    if recipe.ray.address:
-        return Cluster(address=recipe.ray.address, start=None)
-    start = [
-        *(python, "-m", "ray.scripts.scripts", "start", "--head", "--block", "--disable-usage-stats"),
-        "--node-ip-address=127.0.0.1",
-        # The dashboard runs any job that it is sent, so it must not face the network.
-        "--dashboard-host=127.0.0.1",
-        f"--dashboard-port={recipe.ray.dashboard_port}",
-        f"--port={recipe.ray.port}",
-        f"--num-gpus={recipe.gpus.total}",
-        f"--num-cpus={recipe.gpus.total + recipe.gpus.generating + EXTRA_RAY_CPUS}",
-        *(f"--{port}=0" for port in ANY_FREE_PORT),
-    ]
-    return Cluster(address=f"http://127.0.0.1:{recipe.ray.dashboard_port}", start=start)
 
 
 def _notes(recipe: Recipe, model: ModelSource) -> list[str]:
@@ -110,6 +89,4 @@ def _notes(recipe: Recipe, model: ModelSource) -> list[str]:
         notes.append("With a KL term and no colocation, this run cannot be resumed once it stops.")
     if flag := _flag_that_stops_at_a_fault(recipe):
         notes.append(f"With slime.{flag}, one answer that the grader fails on may stop the run. See docs/slime.md.")
-    if recipe.ray.address:
-        notes.append("The cluster needs this package, the same paths, and any secrets in its own environment.")
-    return notes
+    return notes + cluster_notes(recipe)

@@ -1,0 +1,59 @@
+"""The sample of each step's answers that a run keeps, for people to read."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+
+from rl_train_slime.rewards import Answer, Verdict
+
+
+@dataclass(frozen=True)
+class SavedAnswer:
+    group: int
+    """Which of the step's prompts it answers, counted from 0."""
+    prompt: str
+    response: str
+    tokens: int
+    truncated: bool
+    """It reached the token limit."""
+    reward: float | None
+    status: str
+    tests_passed: int
+    tests_total: int
+    detail: str
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """A graded answer, as either engine knows it."""
+
+    group: Hashable
+    answer: Answer
+    verdict: Verdict
+    tokens: int
+    truncated: bool
+
+
+def first_groups(sampled: Iterable[Sampled], count: int) -> list[SavedAnswer]:
+    """Whole groups, since an answer is only better or worse than the others to its prompt."""
+    numbers: dict[Hashable, int] = {}
+    saved = []
+    for each in sampled:
+        if (group := numbers.setdefault(each.group, len(numbers))) < count:
+            saved.append(_saved(group, each))
+    return sorted(saved, key=lambda answer: answer.group)
+
+
+def _saved(group: int, sampled: Sampled) -> SavedAnswer:
+    answer, verdict = sampled.answer, sampled.verdict
+    return SavedAnswer(
+        group=group,
+        prompt=answer.prompt,
+        response=answer.response,
+        tokens=sampled.tokens,
+        truncated=sampled.truncated,
+        reward=verdict.reward,
+        status=verdict.status.value,
+        tests_passed=verdict.tests_passed,
+        tests_total=verdict.tests_total,
+        detail=verdict.detail,
+    )

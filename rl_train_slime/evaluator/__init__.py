@@ -1,0 +1,1 @@
+"""`rl-train eval`: a model's pass rate on a benchmark."""

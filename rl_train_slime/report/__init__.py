@@ -1,0 +1,1 @@
+"""`rl-train report`: one page that shows how runs went."""
