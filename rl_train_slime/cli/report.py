@@ -1,0 +1,17 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rl_train_slime.cli.arguments import expanded
+
+
+def report(
+    run_dirs: Annotated[
+        list[Path], typer.Argument(metavar="RUN_DIR...", help="Runs to overlay. report.html goes into the first.")
+    ],
+) -> None:
+    """Write one page that shows how runs went."""
+    from rl_train_slime.report.command import write_report
+
+    print(write_report([expanded(folder) for folder in run_dirs]))

@@ -1,0 +1,115 @@
+"""Chooses the saved answers that fit in the page."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+from jinja2.utils import htmlsafe_json_dumps
+from pydantic import TypeAdapter
+
+from rl_train_slime.errors import UserError
+from rl_train_slime.evaluation.saved_answers import SavedAnswer
+from rl_train_slime.report.records import read_records
+from rl_train_slime.report.run import LARGEST_VALUE, Run
+from rl_train_slime.report.text import counted, short_name, shown
+from rl_train_slime.runs import Split
+
+MAX_ANSWERS_MB = 16
+MAX_STEPS = 200
+MAX_TEXT_CHARACTERS = 20_000
+MAX_DETAIL_CHARACTERS = 2000
+SPLIT_NAMES: dict[Split, str] = {"eval": "held-out", "train": "training"}
+_ANSWER = TypeAdapter(SavedAnswer)
+Group = dict[str, Any]
+
+
+@dataclass
+class Shelf:
+    """One run's answers on one split."""
+
+    run: int
+    split: Split
+    steps: dict[int, list[Group]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def shelves_of(runs: Sequence[Run]) -> list[Shelf]:
+    saved = [(run, split, run.folder.steps_with_answers(split)) for run in runs for split in SPLIT_NAMES]
+    filled = [(run, split, steps) for run, split, steps in saved if steps]
+    return [_shelf(run, split, steps, MAX_ANSWERS_MB * 10**6 // len(filled)) for run, split, steps in filled]
+
+
+def _shelf(run: Run, split: Split, steps: list[int], room: int) -> Shelf:
+    shelf = Shelf(run.index, split)
+    # So that the last step cannot crowd out the first.
+    room_for_a_step = room // min(2, len(steps))
+    unreadable: list[str] = []
+    groups_left_out = 0
+    for step in islice(_evenly(steps), MAX_STEPS):
+        file = run.folder.answers_file(split, step)
+        try:
+            groups = _groups(list(read_records(file, _ANSWER, shelf.notes)))
+        except (UserError, OSError) as error:  # The curves are still worth seeing.
+            unreadable.append(shown(str(error).replace(str(file), file.name), MAX_DETAIL_CHARACTERS))
+            continue
+        kept, size = _fitting(groups, room_for_a_step)
+        if size > room:
+            break
+        room -= size
+        groups_left_out += len(groups) - len(kept)
+        if kept:
+            shelf.steps[step] = kept
+    answers = f"{SPLIT_NAMES[split]} answers"
+    if len(shelf.steps) + len(unreadable) < len(steps):
+        shelf.notes.append(
+            f"The page has {answers} for {len(shelf.steps):,} of {counted(len(steps), 'saved step')}, evenly spread."
+        )
+    if split == "train" and run.trains_without_tests:
+        shelf.notes.append("With no test reward, a training answer has passed if its score is above 0.")
+    if groups_left_out:
+        shelf.notes.append(f"Left out for their size: {counted(groups_left_out, 'group')} of {answers}.")
+    if unreadable:
+        shelf.notes.append(f"Left out as unreadable: {counted(len(unreadable), 'file')} of {answers}. {unreadable[0]}")
+    return shelf
+
+
+def _evenly(steps: list[int]) -> Iterator[int]:
+    """The last, the first, and then ever finer midpoints, so that any prefix spans the run."""
+    yield from dict.fromkeys((steps[-1], steps[0]))
+    gaps = deque([(0, len(steps) - 1)])
+    while gaps:
+        low, high = gaps.popleft()
+        if high - low > 1:
+            middle = (low + high) // 2
+            yield steps[middle]
+            gaps.extend([(low, middle), (middle, high)])
+
+
+def _groups(answers: list[SavedAnswer]) -> list[list[SavedAnswer]]:
+    groups: dict[tuple[int, str], list[SavedAnswer]] = {}
+    for answer in answers:
+        groups.setdefault((answer.group, answer.prompt), []).append(answer)
+    return list(groups.values())
+
+
+def _fitting(groups: list[list[SavedAnswer]], room: int) -> tuple[list[Group], int]:
+    kept, used = [], 0
+    for answers in groups:
+        group = {"prompt": shown(answers[0].prompt, MAX_TEXT_CHARACTERS), "answers": list(map(_answer, answers))}
+        if used + (size := len(htmlsafe_json_dumps(group))) > room:
+            break
+        kept.append(group)
+        used += size
+    return kept, used
+
+
+def _answer(answer: SavedAnswer) -> dict[str, Any]:
+    return {
+        "response": shown(answer.response, MAX_TEXT_CHARACTERS),
+        "detail": shown(answer.detail, MAX_DETAIL_CHARACTERS),
+        "status": short_name(answer.status),
+        "reward": answer.reward if answer.reward is not None and abs(answer.reward) <= LARGEST_VALUE else None,
+        **{name: getattr(answer, name) for name in ("tokens", "truncated", "tests_passed", "tests_total")},
+    }

@@ -1,0 +1,169 @@
+"""Which charts the page has."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import fmean, pstdev
+from typing import Any
+
+from rl_train_slime.errors import some_of
+from rl_train_slime.evaluation.gaming import steps_averaged
+from rl_train_slime.report import traces as parts
+from rl_train_slime.report.run import Run
+from rl_train_slime.report.text import short_name
+from rl_train_slime.report.timing import TIMING_KEYS, time_chart
+from rl_train_slime.report.traces import FROM_ZERO, PERCENT, RATE, Chart, Trace, band, curve, line, thinned
+from rl_train_slime.rewards import Status
+
+MAX_FURTHER_CHARTS = 12
+STATUS_COLOURS = {
+    Status.PASSED: parts.BLUE,
+    Status.FAILED: parts.ORANGE,
+    Status.NO_ANSWER: parts.GREY,
+    Status.TIMEOUT: parts.PINK,
+    Status.MEMORY: parts.GREEN,
+    Status.ERROR: parts.BLACK,
+}
+METRICS: dict[str, tuple[str, str, dict[str, Any]]] = {
+    "response_tokens": ("Response length", "Mean tokens in a training answer.", FROM_ZERO),
+    "truncated": ("Truncated answers", "The share that reached the token limit.", PERCENT),
+    "length_penalty": ("Length penalty", "Its mean. The reward's chart leaves it out.", {}),
+    "no_signal": ("Groups with no signal", "Prompts whose answers all got one reward, and so taught nothing.", PERCENT),
+    "dropped_groups": ("Dropped groups", "Groups that dynamic sampling drew again.", FROM_ZERO),
+    "logprob_gap": ("Log-prob gap", "Mean absolute difference between the trainer's and the sampler's.", FROM_ZERO),
+    "loss": ("Loss", "Mean over the step's optimizer steps.", {}),
+    "grad_norm": ("Gradient norm", "Mean over the step's optimizer steps.", FROM_ZERO),
+    "seconds": ("Step time", "Wall time in seconds.", FROM_ZERO),
+}
+EXPECTED = ("Held-out pass rate", "Reward", "Statuses", "Response length", "Groups with no signal", "Log-prob gap")
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    charts: list[Chart]
+    note: str
+
+
+def sections_of(runs: Sequence[Run]) -> list[Section]:
+    def metrics(*keys: str) -> list[Chart]:
+        return [_metric_chart(runs, key, *METRICS[key]) for key in keys]
+
+    further = _further_keys(runs)
+    listed = {
+        "Results": [_pass_rate_chart(runs), *_reward_charts(runs), *_held_out_charts(runs)],
+        "Behaviour": [*_status_charts(runs), *metrics("response_tokens", "truncated", "length_penalty")],
+        "Training": metrics("no_signal", "logprob_gap", "dropped_groups", "loss", "grad_norm")
+        + [
+            _metric_chart(runs, key, short_name(key), "From metrics.jsonl.", {}) for key in further[:MAX_FURTHER_CHARTS]
+        ],
+        "Time": [time_chart(runs), *metrics("seconds")],
+    }
+    sections = []
+    for title, charts in listed.items():
+        absent = [
+            chart.title for chart in charts if not chart.traces and (chart.title in EXPECTED or not chart.by_step)
+        ]
+        note = f"Not recorded: {', '.join(absent).lower()}. " if absent else ""
+        if title == "Training" and (left_out := further[MAX_FURTHER_CHARTS:]):
+            note += f"Further metrics with no chart: {some_of(map(short_name, left_out))}."
+        sections.append(Section(title, [chart for chart in charts if chart.traces], note.strip()))
+    return sections
+
+
+def _further_keys(runs: Sequence[Run]) -> list[str]:
+    charted = {*METRICS, *TIMING_KEYS, "reward", "faults", *(f"status/{status}" for status in Status)}
+    keys = dict.fromkeys(key for run in runs for key in run.metrics)
+    return [key for key in keys if key not in charted and not key.startswith("reward/")]
+
+
+def _metric_chart(runs: Sequence[Run], key: str, title: str, caption: str, layout: dict[str, Any]) -> Chart:
+    if without := [run.label for run in runs if not run.known(key)]:
+        caption += f" Not recorded by {some_of(without)}."
+    return Chart(title, caption, [trace for run in runs for trace in curve(run, run.metrics.get(key, {}))], layout)
+
+
+def _evaluated(run: Run, field: str, name: str = "", dash: str = "") -> list[Trace]:
+    values = [getattr(result, field) for result in run.evaluations]
+    if all(value is None for value in values):
+        return []
+    return [Trace(run.index, line(run, [result.step for result in run.evaluations], values, name, dash))]
+
+
+def _pass_rate_chart(runs: Sequence[Run]) -> Chart:
+    traces = []
+    for run in runs:
+        steps, lows, highs = ([getattr(each, name) for each in run.evaluations] for name in ("step", "low", "high"))
+        for trace in _evaluated(run, "pass_rate"):
+            if None not in lows + highs:
+                trace.plotly["customdata"] = list(zip(lows, highs, strict=True))
+                trace.plotly["hovertemplate"] = "%{y:.1%} (%{customdata[0]:.1%} to %{customdata[1]:.1%})"
+                outline = band(run, steps, lows, highs)
+                if len(steps) == 1:  # A band with no width shows only its edge.
+                    outline.plotly.update(line={"color": parts.colour_of(run), "width": 8}, opacity=0.25)
+                traces.append(outline)
+            traces.append(trace)
+    return Chart("Held-out pass rate", "Answers that passed, with the 95% interval shaded.", traces, RATE)
+
+
+def _reward_charts(runs: Sequence[Run]) -> Iterator[Chart]:
+    by_reward: dict[str, list[Run]] = {}
+    for run in runs:
+        if run.known("reward"):
+            by_reward.setdefault(run.reward_name, []).append(run)
+    if len(by_reward) > 1:
+        caption = "The scales differ, so each run is in its own standard deviations from its start."
+        yield Chart("Reward", caption, [trace for run in runs for trace in _standardised_reward(run)])
+    for name, alike in (by_reward or {"": list(runs)}).items():
+        title = f"Reward: {short_name(name) or 'unnamed'}" if len(by_reward) > 1 else "Reward"
+        yield _metric_chart(alike, "reward", title, "Mean over a step's graded answers.", {})
+    for key in dict.fromkeys(key for run in runs for key in run.metrics if key.startswith("reward/")):
+        title = f"Part of the mix: {short_name(key.removeprefix('reward/'))}"
+        yield _metric_chart([run for run in runs if key in run.metrics], key, title, "Before its weight.", {})
+
+
+def _standardised_reward(run: Run) -> list[Trace]:
+    if not (rewards := run.known("reward")):
+        return []
+    values = list(rewards.values())
+    start, spread = fmean(values[: max(1, steps_averaged(len(values)))]), pstdev(values) or 1
+    return curve(run, {step: (reward - start) / spread for step, reward in rewards.items()})
+
+
+def _held_out_charts(runs: Sequence[Run]) -> Iterator[Chart]:
+    scores = (
+        ("model_reward", "all", ""),
+        ("model_reward_passed", "passing", "longdash"),
+        ("model_reward_failed", "failing", "dot"),
+    )
+    yield Chart(
+        "The reward model on held-out answers",
+        "All (solid), passing (dashed) and failing (dotted). If they meet, it cannot tell them apart.",
+        [trace for run in runs for score in scores for trace in _evaluated(run, *score)],
+    )
+    for field, title, caption in (
+        ("answered", "Finished the code block", "Held-out answers that had code to test. A gain here is format."),
+        ("pass_rate_when_answered", "Passed when finished", "Of those, the share that passed. A gain here is code."),
+    ):
+        yield Chart(title, caption, [trace for run in runs for trace in _evaluated(run, field)], RATE)
+
+
+def _status_charts(runs: Sequence[Run]) -> list[Chart]:
+    layout = {"showlegend": True, "yaxis": PERCENT["yaxis"] | {"range": [0, 1]}}
+    caption, no_tests = "Shares of a step's answers.", " With no test reward, passed means a score above 0."
+    charts = [
+        Chart(f"Statuses: {run.label}", caption + no_tests * run.trains_without_tests, areas, layout)
+        for run in runs
+        if (areas := list(_status_areas(run)))
+    ]
+    return charts or [Chart("Statuses", "", [])]
+
+
+def _status_areas(run: Run) -> Iterator[Trace]:
+    for status, colour in STATUS_COLOURS.items():
+        if any(run.known(f"status/{status}").values()):
+            points = thinned(run.metrics[f"status/{status}"])
+            style: dict[str, Any] = {"type": "bar", "marker": {"color": colour}}  # One step has no area.
+            if len(points["x"]) > 1:
+                style = {"type": "scatter", "mode": "none", "stackgroup": "statuses", "fillcolor": colour}
+            area = {"name": status.replace("_", " "), "x": points["x"], "y": points["y"], **style}
+            yield Trace(run.index, area, smoothed=True)

@@ -1,0 +1,173 @@
+"""Did the run get better, and how? In plain words, for the top of the page and for the terminal."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from statistics import fmean
+
+from rl_train_slime.evaluation.gaming import (
+    mean_change,
+    pass_rate_change,
+    reward_warning,
+    steps_averaged,
+)
+from rl_train_slime.evaluation.statistics import Evaluation, gain_from_finishing
+from rl_train_slime.recipes.schema import REHEARSAL_SUFFIX
+from rl_train_slime.report.run import Run
+from rl_train_slime.report.text import counted, short_name
+
+MOSTLY_NO_SIGNAL = 0.9
+MOSTLY_TRUNCATED = 0.5
+TRENDS = (("reward", "training reward", 3, ""), ("response_tokens", "response length", 1, " tokens"))
+EVALUATION_SETTINGS = ("eval.top_p", "rollout.temperature", "rollout.max_tokens", "data.system_prompt")
+
+
+@dataclass(frozen=True)
+class Findings:
+    run: Run
+    state: str
+    verdict: str
+    headline: str
+    details: list[str]
+    warnings: list[str]
+    notes: list[str]
+
+
+def findings_of(run: Run) -> Findings:
+    verdict, headline = _outcome(run.evaluations)
+    details = [*_held_out_details(run.evaluations), *_training_details(run)]
+    return Findings(run, _state(run), verdict, headline, details, list(_warnings(run)), [*run.notes, *_caveats(run)])
+
+
+def _state(run: Run) -> str:
+    last = max(run.steps, default=0)
+    if run.finished:
+        return f"Finished after {counted(last, 'step')}"
+    progress = f"step {last:,}" + (f" of {run.planned_steps:,}" if run.planned_steps else "")
+    if run.stop_reason:
+        return f"Stopped at {progress}"
+    if not run.steps:
+        return "No step has finished yet"
+    written = datetime.fromtimestamp(run.folder.metrics_file.stat().st_mtime, UTC)
+    return f"Still going, or killed: {progress}, written {written:%Y-%m-%d %H:%M} UTC"
+
+
+def _outcome(evaluations: Sequence[Evaluation]) -> tuple[str, str]:
+    if not evaluations:
+        return (
+            "Not measured",
+            "There is no held-out evaluation, and the reward alone cannot show a gain. Set data.eval.",
+        )
+    first, last = evaluations[0], evaluations[-1]
+    if first is last:
+        interval = "" if None in (last.low, last.high) else f" (95% interval {last.low:.1%} to {last.high:.1%})"
+        return "Not measured", f"The only held-out pass rate is {last.pass_rate:.1%}{interval}, at step {last.step:,}."
+    went = (
+        f"The held-out pass rate went from {first.pass_rate:.1%} at step {first.step:,} to {last.pass_rate:.1%} at "
+        f"step {last.step:,}"
+    )
+    if not (change := pass_rate_change(first, last)):
+        return "No clear change", f"{went}. The run stored no intervals, so this could be noise."
+    verdict = "Better" if change.low > 0 else "Worse" if change.high < 0 else "No clear change"
+    return verdict, f"{went}: {change.in_points()}."
+
+
+def _held_out_details(evaluations: Sequence[Evaluation]) -> Iterator[str]:
+    if len(evaluations) < 2:
+        return
+    first, last = evaluations[0], evaluations[-1]
+    if from_finishing := gain_from_finishing(first, last):
+        from_code = (last.pass_rate or 0) - (first.pass_rate or 0) - from_finishing
+        yield (
+            f"Finishing the code block ({first.answered:.0%} of answers, then {last.answered:.0%}) explains "
+            f"{100 * from_finishing:+z.1f} points, and the code inside it {100 * from_code:+z.1f}."
+        )
+    best = max(reversed(evaluations), key=lambda result: result.pass_rate or 0)
+    if best is not first and best is not last:
+        clear = (best.low or 0) > (1 if last.high is None else last.high)
+        yield (
+            f"The highest pass rate was {best.pass_rate:.1%}, at step {best.step:,}, which is "
+            f"{'clearly above' if clear else 'within noise of'} the last."
+        )
+    if first.model_reward is not None and last.model_reward is not None:
+        yield f"The reward model's held-out score went from {first.model_reward:z.3f} to {last.model_reward:z.3f}."
+
+
+def _training_details(run: Run) -> Iterator[str]:
+    for key, name, digits, unit in TRENDS:
+        values = list(run.known(key).values())
+        if change := mean_change(values):
+            moved = "rose" if change.low > 0 else "fell" if change.high < 0 else "showed no clear change,"
+            size, low, high = (f"{each:+z,.{digits}f}" for each in (change.size, change.low, change.high))
+            yield (
+                f"The {name} {moved} from {change.before:z,.{digits}f}{unit} in the first "
+                f"{steps_averaged(len(values))} steps to {change.after:z,.{digits}f} in the last: "
+                f"{size} ({low} to {high})."
+            )
+        elif values:
+            yield f"The mean {name} is {fmean(values):z,.{digits}f}{unit}, over too few steps to show a trend."
+
+
+def _warnings(run: Run) -> Iterator[str]:
+    if warning := reward_warning(run.evaluations, run.known("reward")):
+        yield warning
+    if run.stop_reason:
+        yield f"Warning: the run was stopped. {run.stop_reason}"
+    if faults := round(sum(run.known("faults").values())):
+        yield f"Warning: the grader failed on {counted(faults, 'answer')}, which training left out."
+    if diverged := [
+        step for key in ("loss", "grad_norm") for step, value in run.metrics.get(key, {}).items() if value is None
+    ]:
+        steps = counted(len(set(diverged)), "step")
+        yield f"Warning: the loss or gradient was not finite at {steps}, first at step {min(diverged):,}."
+    if (share := _lately(run, "no_signal")) >= MOSTLY_NO_SIGNAL:
+        yield f"Warning: in the last steps {share:.0%} of groups had no signal, so the model had little to learn from."
+    if (share := _lately(run, "truncated")) >= MOSTLY_TRUNCATED:
+        yield f"Warning: in the last steps {share:.0%} of answers reached the token limit, rollout.max_tokens."
+
+
+def _lately(run: Run, key: str) -> float:
+    values = list(run.known(key).values())
+    return fmean(values[-steps_averaged(len(values)) :]) if values else 0.0
+
+
+def _caveats(run: Run) -> Iterator[str]:
+    if str(run.settings.get("name")).endswith(REHEARSAL_SUFFIX):
+        yield "This is a rehearsal. Its figures say nothing of the real run."
+    if missing := len(run.steps) - len(run.known("reward")):
+        yield f"There is no reward for {counted(missing, 'step')}."
+    if not run.evaluations:
+        return
+    if errors := sum(result.errors for result in run.evaluations):
+        yield f"The pass rates leave out {counted(errors, 'answer')} that the grader failed on."
+    if (later := max(run.steps, default=0) - run.evaluations[-1].step) > 0:
+        yield f"Training went on for {counted(later, 'step')} after the last evaluation."
+
+
+def comparisons(runs: Sequence[Run]) -> list[str]:
+    """Each run's last evaluation against that of the first run that has one."""
+    evaluated = [run for run in runs if run.evaluations and run.evaluations[-1].step > 0]
+    return [_compared(evaluated[0], run) for run in evaluated[1:]]
+
+
+def _compared(base: Run, other: Run) -> str:
+    if _held_out_rows_differ(base, other):
+        return f"{other.label} and {base.label} have different held-out problems, so their pass rates do not compare."
+    ours, theirs = other.evaluations[-1], base.evaluations[-1]
+    sentence = f"{other.label} reached {ours.pass_rate:.1%} and {base.label} {theirs.pass_rate:.1%}"
+    if ours.step != theirs.step:
+        sentence += f", at steps {ours.step:,} and {theirs.step:,}"
+    if change := pass_rate_change(theirs, ours):
+        leader = other.label if change.low > 0 else base.label if change.high < 0 else None
+        sentence += f": {change.in_points()}. " + (f"{leader} is ahead" if leader else "Neither is clearly ahead")
+    unlike = [key for key in EVALUATION_SETTINGS if base.settings.get(key) != other.settings.get(key)]
+    unlike += ["eval.reward"] * (base.eval_reward_name != other.eval_reward_name)
+    if unlike and base.settings and other.settings:
+        sentence += f". They were evaluated with different {short_name(', '.join(unlike), 120)}"
+    return f"{sentence}."
+
+
+def _held_out_rows_differ(base: Run, other: Run) -> bool:
+    if base.held_out_digest and other.held_out_digest:
+        return base.held_out_digest != other.held_out_digest
+    return len({str(run.settings["data.eval"]) for run in (base, other) if run.settings.get("data.eval")}) > 1

@@ -1,0 +1,65 @@
+import json
+from dataclasses import replace
+
+import pytest
+
+from rl_train_slime.files import write_jsonl
+from rl_train_slime.report.run import load_run
+from rl_train_slime.report.timing import time_bars
+
+TIMES = {"seconds": 10, "rollout_seconds": 6, "train_seconds": 3, "grading_seconds": 2}
+
+
+def test_runs_are_overlaid_on_every_chart(make_run, report):
+    metrics = {"response_tokens": 30, "no_signal": 0.25, "logprob_gap": 0.01, "status/failed": 1, "kl": 2, **TIMES}
+    page = report(*(make_run(name, passes={0: 100, 40: 200}, metrics=metrics) for name in "ab"))
+    for title in ("Reward", "Held-out pass rate", "Response length", "Groups with no signal", "Log-prob gap", "kl"):
+        assert [line["name"] for line in page.lines(title)] == ["a", "b"]
+    assert page.lines("Held-out pass rate")[1]["y"] == [0.1, 0.2]
+    assert [area["name"] for area in page.lines("Statuses: b")] == ["failed"]
+    assert [bar["text"] for bar in page.lines("Where a step's time goes")[:4]] == [["40%"], ["20%"], ["30%"], ["10%"]]
+    assert "Not recorded" not in page.text
+
+
+def test_each_reward_gets_its_own_scale_beside_a_shared_one(make_run, report):
+    mix = make_run("mix", "reward=kodcode+0.5*coderm", rise=80, passes={0: 100}, metrics={"reward/coderm": 3})
+    mix.add_evaluation(replace(mix.evaluations()[0], step=40, model_reward=2.5, model_reward_failed=2))
+    page = report(mix, make_run("test"))
+    assert page.lines("Reward: kodcode+0.5*coderm")[0]["y"][-1] == pytest.approx(80, abs=1)
+    assert [line["name"] for line in page.lines("Reward: kodcode")] == ["test"]
+    assert [line["y"][-1] for line in page.lines("Reward")] == pytest.approx([3, 3], abs=0.6)
+    assert set(page.lines("Part of the mix: coderm")[0]["y"]) == {3}
+    assert [line["y"][-1] for line in page.lines("The reward model on held-out answers")] == [2.5, 2]
+
+
+def test_a_reward_models_statuses_are_not_taken_for_tests(make_run, answer, report):
+    runs = [make_run(name, f"reward={name}", metrics={"status/passed": 1}) for name in ("coderm", "kodcode")]
+    runs[0].save_answers("train", 1, [answer()])
+    page = report(*runs)
+    assert ["no test reward" in page.charts[f"Statuses: {run.path.name}"]["caption"] for run in runs] == [True, False]
+    assert "coderm: With no test reward" in page.text
+
+
+def test_a_long_run_is_thinned_without_losing_a_spike(make_run, report):
+    long = make_run()
+    write_jsonl(long.metrics_file, ({"step": step, "reward": 100 * (step == 7003)} for step in range(1, 10_001)))
+    page = report(long)
+    shade, line = (trace["plotly"] for trace in page.charts["Reward"]["traces"])
+    assert (len(line["x"]), line["x"][-1], max(line["y"]), max(shade["y"])) == (2000, 10_000, 20, 100)
+    assert "the mean of up to 5 steps" in page.text
+
+
+@pytest.mark.parametrize(
+    ("times", "asynchronous", "bars"),
+    [
+        (TIMES, False, [{"generation": 4, "grading": 2, "training": 3, "other": 1}]),
+        (TIMES | {"grading_tail_seconds": 1}, False, [{"generation": 5, "grading": 1, "training": 3, "other": 1}]),
+        (TIMES | {"seconds": 6}, True, [{"generation": 4, "grading": 2}, {"training": 3}]),
+        ({"seconds": 10, "grading_seconds": 2}, False, [{"grading": 2, "other": 8}]),
+        ({}, False, []),
+    ],
+)
+def test_a_steps_time_is_counted_once(make_run, times, asynchronous, bars):
+    timed = make_run(metrics=times)
+    timed.recipe_file.write_text(json.dumps({"train": {"asynchronous": asynchronous}}))
+    assert list(time_bars(load_run(timed.path, 0, "run")).values()) == bars
