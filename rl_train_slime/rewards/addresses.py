@@ -20,11 +20,11 @@ def exec_urls(environment: Mapping[str, str]) -> list[str]:
     return _listed(EXEC_VARIABLE, environment)
 
 
-def bearer_token(environment: Mapping[str, str]) -> str:
+def bearer_token(environment: Mapping[str, str], variable: str = TOKEN_VARIABLE) -> str:
     """Empty when there is none."""
-    token = environment.get(TOKEN_VARIABLE, "").strip()
+    token = environment.get(variable, "").strip()
     if not (token.isascii() and token.isprintable()):
-        raise UserError(f"{TOKEN_VARIABLE} has a character that HTTP cannot send. Use printable ASCII only.")
+        raise UserError(f"{variable} has a character that HTTP cannot send. Use printable ASCII only.")
     return token
 
 
@@ -36,12 +36,12 @@ def _listed(variable: str, environment: Mapping[str, str]) -> list[str]:
     for url in urls:
         if "?" in url or "#" in url:  # Not quoted, since a query may hold a key.
             raise UserError(f"{variable} has a URL with a '?' or a '#'. Give only http://HOST:PORT.")
-        if flaw := _flaw(url):
+        if flaw := url_flaw(url):
             raise UserError(f"{variable} lists {url!r}, which {flaw}. Write http://HOST:PORT, with commas between.")
     return list(dict.fromkeys(urls))
 
 
-def _flaw(url: str) -> str | None:
+def url_flaw(url: str) -> str | None:
     if not url.lower().startswith(("http://", "https://")):
         return "does not start with http:// or https://"
     if " " in url or not url.isprintable():

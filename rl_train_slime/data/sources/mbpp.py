@@ -8,7 +8,7 @@ from rl_train_slime.data.reading import Record
 from rl_train_slime.data.sides import Side
 from rl_train_slime.data.sources.source import Columns, Hub, Problem, Source
 
-_BENCHMARK_TASKS = range(11, 511)  # Its authors' test split.
+BENCHMARK_TASKS = range(11, 511)  # Its authors' test split.
 
 
 def _convert(record: Record, columns: Columns) -> Problem:
@@ -19,7 +19,7 @@ def _convert(record: Record, columns: Columns) -> Problem:
     # As a pytest file they suit both kodcode and oci.
     tests = [f"def test_{number}():\n{textwrap.indent(line.strip(), '    ')}" for number, line in enumerate(asserts, 1)]
     task = record.word(*columns.id).rpartition("/")[2]
-    side: Side | None = ("eval" if int(task) in _BENCHMARK_TASKS else "train") if task.isdecimal() else None
+    side: Side | None = ("eval" if int(task) in BENCHMARK_TASKS else "train") if task.isdecimal() else None
     return Problem(
         statement,
         "\n\n".join(filter(None, [*setup, *tests])) if asserts else "",

@@ -1,0 +1,95 @@
+import json
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from rl_train_slime.cli.arguments import SOME_ROWS_WERE_NOT_GRADED, GradingOverrides, expanded
+from rl_train_slime.cli.signals import exit_on_signals
+
+
+def _count(*names: str, most: int, text: str) -> Any:
+    return typer.Option(*names, min=1, max=most, metavar="N", help=text)
+
+
+def _day(text: str) -> Any:
+    return typer.Option(formats=["%Y-%m-%d"], metavar="YYYY-MM-DD", help=text)
+
+
+def evaluate(
+    benchmark: Annotated[
+        str, typer.Argument(help="humaneval, humaneval+, mbpp, mbpp+, livecodebench, or a prepared file.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Running again with the same one resumes.")],
+    overrides: GradingOverrides = None,
+    file: Annotated[
+        Path | None, typer.Option("--from", metavar="FILE", help="The benchmark's file or folder, not the hub.")
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="M", help="A hub id, a folder, a LoRA adapter or a run directory.")
+    ] = None,
+    url: Annotated[
+        str | None, typer.Option(metavar="U", help="An OpenAI-compatible server. Its key is in OPENAI_API_KEY.")
+    ] = None,
+    samples: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Rows of task_id, and solution, completion or response.")
+    ] = None,
+    served_model: Annotated[str | None, typer.Option(metavar="NAME", help="If the server has several.")] = None,
+    answers: Annotated[int | None, _count("-n", most=10_000, text="Answers to each problem. The default is 1.")] = None,
+    ks: Annotated[list[int] | None, _count("-k", most=10_000, text="Report this pass@k. It may be repeated.")] = None,
+    temperature: Annotated[float | None, typer.Option(metavar="T", help="0, or 0.8 if -n is above 1.")] = None,
+    top_p: Annotated[float | None, typer.Option(metavar="P", help="The default is 0.95.")] = None,
+    max_tokens: Annotated[int | None, _count(most=1 << 20, text="2048, or 16384 with model.thinking=true.")] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="The default is 0.")] = None,
+    concurrency: Annotated[int | None, _count(most=512, text="Requests at once (32), or --model's batch (16).")] = None,
+    since: Annotated[datetime | None, _day("LiveCodeBench's first day.")] = None,
+    until: Annotated[datetime | None, _day("Its last day.")] = None,
+    limit: Annotated[int | None, _count(most=1 << 30, text="Only the first problems.")] = None,
+    reward: Annotated[str | None, typer.Option(metavar="NAME", help="What grades a prepared file.")] = None,
+) -> None:
+    """Measure a model's pass rate on a benchmark.
+
+    Give one of --model, --url and --samples. DIR/summary.json has pass@1. Answers that the server or the grader
+    failed on are left out, and the exit status is then 3.
+    """
+    from rl_train_slime.evaluator import command
+    from rl_train_slime.evaluator.options import Options
+    from rl_train_slime.evaluator.problems import Selection
+
+    exit_on_signals()
+    options = Options(
+        benchmark,
+        expanded(out),
+        file=None if file is None else str(expanded(file)),
+        model=model,
+        url=url,
+        samples=None if samples is None else expanded(samples),
+        served_model=served_model,
+        answers=answers,
+        temperature=temperature,
+        top_p=top_p,
+        max_tokens=max_tokens,
+        seed=seed,
+        concurrency=concurrency,
+        ks=ks or (),
+        selection=Selection(since.date() if since else None, until.date() if until else None, limit),
+        reward=reward,
+        overrides=overrides or (),
+    )
+    summary = command.evaluate(options)
+    print(summary.describe())
+    raise typer.Exit(SOME_ROWS_WERE_NOT_GRADED if summary.faults else 0)
+
+
+def compare(
+    first: Annotated[Path, typer.Argument(help="A folder that eval wrote: the baseline.")],
+    second: Annotated[Path, typer.Argument(help="Another, for the same benchmark.")],
+    k: Annotated[int, _count("-k", most=10_000, text="Compare this pass@k.")] = 1,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with every problem that differs.")] = False,
+) -> None:
+    """Say whether two results differ by more than noise."""
+    from rl_train_slime.evaluator.comparison import Comparison
+
+    comparison = Comparison(expanded(first), expanded(second), k)
+    print(json.dumps(comparison.as_json(), indent=2) if as_json else comparison.describe())

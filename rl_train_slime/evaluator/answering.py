@@ -1,0 +1,77 @@
+"""Gets the answers into the folder: from a file, or from a model for those that are not there yet."""
+
+import contextlib
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from rl_train_slime.data.fingerprints import fingerprint
+from rl_train_slime.errors import UserError, refuse_if_any
+from rl_train_slime.evaluator.generation.contract import Model, Reply, Request, Sampling
+from rl_train_slime.evaluator.generation.local import LocalModel
+from rl_train_slime.evaluator.generation.served import ServedModel
+from rl_train_slime.evaluator.journal import Journal
+from rl_train_slime.evaluator.options import Options
+from rl_train_slime.evaluator.problems import Problems, digest_of
+from rl_train_slime.evaluator.samples import MAX_ANSWERS, Key, Sample, read_samples
+from rl_train_slime.evaluator.summary import Collected
+from rl_train_slime.progress import progress, say
+
+_SEEDS = 1 << 31  # What every server takes.
+
+
+class FromFile:
+    def __init__(self, path: Path, options: Options, problems: Problems) -> None:
+        samples, self._notes = read_samples(path, problems)
+        order = {name: position for position, name in enumerate(problems.tasks)}
+        self._samples = sorted(samples, key=lambda sample: order[sample.task_id])
+        name, fewest = Counter(sample.task_id for sample in samples).most_common()[-1]
+        if (most := max(options.ks, default=1)) > fewest:
+            raise UserError(f"pass@{most} needs {most} answers to each problem, and {name} has {fewest}. Lower -k.")
+        digests = sorted(digest_of(list(sample)) for sample in samples)
+        self.settings: dict[str, Any] = {"samples": digest_of(digests)}
+
+    def collect(self, journal: Journal[Sample]) -> Collected:
+        journal.replace(self._samples)
+        return Collected(self._samples, self._notes)
+
+
+class FromModel:
+    def __init__(self, options: Options, sampling: Sampling, problems: Problems) -> None:
+        if len(problems.tasks) * options.answers_each > MAX_ANSWERS:
+            raise UserError(f"That is more than {MAX_ANSWERS:,} answers, which is the limit. Lower -n or --limit.")
+        self._model: Model = (
+            ServedModel(options.url, options.served_model, sampling, options.concurrency)
+            if options.url
+            else LocalModel(options.model or "", sampling, options.concurrency)
+        )
+        self._tasks, self._seed = problems.tasks, options.seed or 0
+        self._keys = [Key(name, number) for name in self._tasks for number in range(options.answers_each)]
+        self.settings = self._model.identity | asdict(sampling) | {"n": options.answers_each, "seed": self._seed}
+
+    def collect(self, journal: Journal[Sample]) -> Collected:
+        known = {sample.key: sample for sample in journal.recover()}
+        collected = Collected([])
+        if pending := [key for key in self._keys if key not in known]:
+            say(f"Asking for {len(pending):,} answers" + (f"; {len(known):,} are there already." if known else "."))
+            outcomes = self._model.answer([self._request(key) for key in pending])
+            with contextlib.closing(outcomes), progress(len(pending), "answers") as advance:
+                for position, outcome in outcomes:
+                    if isinstance(outcome, Reply):
+                        key = pending[position]
+                        known[key] = Sample(**key._asdict(), response=outcome.text, truncated=outcome.truncated)
+                        journal.add(known[key], sync=True)
+                    else:
+                        collected.causes.add(outcome.cause)
+                    advance()
+        collected.samples = [known[key] for key in self._keys if key in known]
+        collected.unanswered = len(self._keys) - len(collected.samples)
+        if not collected.samples:
+            causes = [cause.strip() for cause in collected.causes.describe()]
+            refuse_if_any("No request got an answer. Mend the cause, and run this again:", causes)
+        return collected
+
+    def _request(self, key: Key) -> Request:
+        """Each has its own seed, or a server would give one answer n times."""
+        return Request(self._tasks[key.task_id].prompt, fingerprint(self._seed, *key) % _SEEDS)

@@ -1,0 +1,47 @@
+"""Labels for EvalPlus's two layouts: inputs with a reference solution, and a script of tests."""
+
+import inspect
+import json
+import textwrap
+from typing import Any
+
+from rl_train_slime.data.reading import Record
+from rl_train_slime.data.reading.records import spelt_out
+from rl_train_slime.evaluator.benchmarks import differential, mbpp_inputs
+
+
+def is_release(record: Record) -> bool:
+    return record.has("base_input")
+
+
+def label_of(record: Record, *, plus: bool, mbpp_task: int | None = None) -> str:
+    """A pytest file that compares the answer with the reference. `contract` only screened the inputs."""
+    function = record.word("entry_point")
+    if not function.isidentifier():
+        raise ValueError("'entry_point' is not a function's name")
+    record.need("base_input")
+    inputs = _inputs(record, "base_input") + (_inputs(record, "plus_input") if plus else [])
+    reference = record.text("prompt") + record.text("canonical_solution")
+    arguments = f"{function!r}, {reference!r}, inputs, {record.number('atol') or 0.0!r}"
+    return "\n".join(
+        [
+            inspect.getsource(differential),
+            inspect.getsource(mbpp_inputs),
+            f"import json\nfrom solution import {function} as candidate\n",
+            "def test_inputs():",
+            f"    inputs = [with_types({mbpp_task}, each) for each in json.loads({json.dumps(inputs)!r})]",
+            f"    compare_with_reference(candidate, {arguments})",
+        ]
+    )
+
+
+def label_of_script(script: str) -> str:
+    return f"def test_inputs():\n{textwrap.indent(script, '    ')}"
+
+
+def _inputs(record: Record, column: str) -> list[Any]:
+    value = record.exact(column)
+    inputs = (spelt_out(value, column) if isinstance(value, str) and value.strip() else value) or []
+    if not isinstance(inputs, list) or not all(isinstance(each, list) for each in inputs):
+        raise ValueError(f"'{column}' must be a list with a list of arguments for each call")
+    return inputs

@@ -1,0 +1,68 @@
+"""`rl-train eval`: checks all that it can, then gets the answers, grades them and sums them up."""
+
+from typing import Any
+
+from rl_train_slime.data.spool import Spool
+from rl_train_slime.errors import UserError
+from rl_train_slime.evaluator.answering import FromFile, FromModel
+from rl_train_slime.evaluator.benchmarks import find_benchmark
+from rl_train_slime.evaluator.directory import EvalDir
+from rl_train_slime.evaluator.grading import grade
+from rl_train_slime.evaluator.options import Options
+from rl_train_slime.evaluator.problems import Problems
+from rl_train_slime.evaluator.summary import Summary
+from rl_train_slime.files import write_json
+from rl_train_slime.progress import say
+from rl_train_slime.recipes import Recipe
+from rl_train_slime.rewards import check_ready
+from rl_train_slime.scoring.settings import grading_recipe
+
+
+def evaluate(options: Options) -> Summary:
+    benchmark, file = find_benchmark(options.benchmark, options.file)
+    options.check(benchmark)
+    recipe = grading_recipe(options.reward or "kodcode", [*benchmark.settings, *options.overrides])
+    folder = EvalDir(options.out)
+    folder.check_usable()
+    with Spool(options.out) as spool:
+        problems = Problems(benchmark, file, options.selection, spool)
+        recipe = recipe.model_copy(update={"reward": options.reward or problems.reward()})
+        source = (
+            FromFile(options.samples, options, problems)
+            if options.samples
+            else FromModel(options, options.sampling(recipe.model.thinking), problems)
+        )
+        check_ready(recipe.reward, recipe.sandbox.limits)
+        settings = _settings(options, problems, recipe) | source.settings
+        with folder.locked():
+            try:
+                folder.begin(settings)
+                collected = source.collect(folder.answers)
+                verdicts = grade(collected.samples, problems, recipe, folder.verdicts)
+                summary = Summary(problems, collected, verdicts, options.ks, settings)
+                folder.scores.replace(summary.scores)
+                write_json(folder.summary_file, summary.as_json())
+            except (KeyboardInterrupt, SystemExit):
+                say(f"Stopped. The same command goes on from what is in {folder.path}.")
+                raise
+            except OSError as error:
+                raise UserError(
+                    f"{folder.path} cannot be written: {error.strerror}. Mend that, and the same command goes on."
+                ) from None
+    say(f"Wrote {folder.summary_file}.")
+    return summary
+
+
+def _settings(options: Options, problems: Problems, recipe: Recipe) -> dict[str, Any]:
+    """Those that can change a verdict, whatever gave the answers."""
+    selection = options.selection
+    return {
+        "benchmark": problems.benchmark.name,
+        "problems": problems.digest(),
+        "since": selection.since and str(selection.since),
+        "until": selection.until and str(selection.until),
+        "limit": selection.limit,
+        "reward": recipe.reward,
+        "model.thinking": recipe.model.thinking,
+        **{f"sandbox.{name}": value for name, value in vars(recipe.sandbox.limits).items()},
+    }

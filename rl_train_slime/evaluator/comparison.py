@@ -1,0 +1,114 @@
+"""`rl-train compare`: two evaluations, problem by problem."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from rl_train_slime.errors import UserError, printable, some_of
+from rl_train_slime.evaluator.directory import FORMAT_VERSION, EvalDir, Score
+from rl_train_slime.evaluator.estimates import mean_pass_at, pass_at
+from rl_train_slime.evaluator.paired import paired_gap
+from rl_train_slime.models.source import read_json
+
+_POINT = 0.01
+_EXPECTED_TO_DIFFER = {"model", "weights", "url", "samples", "seed", "problems", "since", "until", "limit"}
+
+
+class _Result:
+    def __init__(self, path: Path, k: int) -> None:
+        folder = EvalDir(path)
+        self.path, self.settings = path, folder.settings()
+        if not (folder.summary_file.exists() and folder.scores.path.exists()):
+            raise UserError(f"The evaluation in {path} has not finished. Run its command again.")
+        self.summary = read_json(folder.summary_file)
+        self.scores = {score.task_id: score for score in folder.scores.read() if score.graded}
+        if too_few := [name for name, score in self.scores.items() if score.graded < k]:
+            raise UserError(f"In {path}, fewer than {k} answers were graded for {some_of(too_few)}. Lower -k.")
+
+
+class Comparison:
+    """The gap is the second's score less the first's, over the problems that both have."""
+
+    def __init__(self, first: Path, second: Path, k: int = 1) -> None:
+        self._results, self._k = (_Result(first, k), _Result(second, k)), k
+        self._pairs = _paired(*self._results)
+        self._changes = {a.task_id: (pass_at(k, a), pass_at(k, b)) for a, b in self._pairs}
+        differences = [after - before for before, after in self._changes.values()]
+        self._gap = paired_gap(differences, [score.cluster for score, _ in self._pairs])
+        self._rates = [mean_pass_at(k, scores) for scores in zip(*self._pairs, strict=True)]
+
+    def as_json(self) -> dict[str, Any]:
+        gap = self._gap
+        return {
+            "format_version": FORMAT_VERSION,
+            "metric": f"pass@{self._k}",
+            "problems": len(self._pairs),
+            "first": self._rates[0],
+            "second": self._rates[1],
+            "gap": gap.mean,
+            "interval": [gap.low, gap.high],
+            "p_value": gap.p_value,
+            "significant": gap.is_significant,
+            "detectable_gap": gap.detectable,
+            "better": self._changed(1),
+            "worse": self._changed(-1),
+            "notes": self._notes(),
+        }
+
+    def describe(self) -> str:
+        gap, count = self._gap, len(self._pairs)
+        lines = [f"{self._results[0].settings.get('benchmark')}, pass@{self._k} on {count:,} problems"]
+        lines += [f"{rate:>7.1%}  {result.path}" for rate, result in zip(self._rates, self._results, strict=True)]
+        lines.append(
+            f"{100 * gap.mean:>+7.2f}  points, 95% interval {100 * gap.low:+.2f} to {100 * gap.high:+.2f}, "
+            f"p = {gap.p_value:.2g}"
+        )
+        for word, names in (("better", self._changed(1)), ("worse", self._changed(-1))):
+            lines.append(f"{len(names):>7,}  {word} in the second" + (f": {some_of(names)}" if names else ""))
+        if gap.is_significant:
+            lines.append(f"The gap is more than noise: the second is {'better' if gap.mean > 0 else 'worse'}.")
+        else:
+            lines.append("The gap is within the noise. That does not show that the two are equally good.")
+        if gap.detectable > 1:
+            lines.append("These problems are too few to detect any gap.")
+        else:
+            lines.append(f"A true gap of {100 * gap.detectable:.1f} points would be detected four times in five.")
+        if _POINT < gap.detectable <= 1 and any(before != after for before, after in self._changes.values()):
+            needed = math.ceil(count * (gap.detectable / _POINT) ** 2 / 100) * 100
+            lines.append(f"For one point it would take about {needed:,} such problems. More answers to each may help.")
+        return "\n".join(map(printable, [*lines, *self._notes()]))
+
+    def _changed(self, sign: int) -> dict[str, tuple[float, float]]:
+        """The largest changes first."""
+        sizes = {name: sign * (after - before) for name, (before, after) in self._changes.items()}
+        return {name: self._changes[name] for name in sorted(sizes, key=lambda name: -sizes[name]) if sizes[name] > 0}
+
+    def _notes(self) -> list[str]:
+        first, second = (result.settings for result in self._results)
+        differing = [key for key in first if key in second and first[key] != second[key]]
+        notes = [
+            f"{key} is {first[key]} in the first, and {second[key]} in the second."
+            for key in differing
+            if key not in _EXPECTED_TO_DIFFER
+        ]
+        for result in self._results:
+            if alone := [name for name in result.scores if name not in self._changes]:
+                notes.append(f"{len(alone):,} problems that only {result.path} has are left out: {some_of(alone)}.")
+            if not result.summary.get("complete"):
+                notes.append(f"{result.path} is incomplete, and its summary.json says why.")
+            if truncated := result.summary.get("truncated"):
+                notes.append(f"{result.path} has {truncated} answers that were cut off at the limit on tokens.")
+        return notes
+
+
+def _paired(first: _Result, second: _Result) -> list[tuple[Score, Score]]:
+    both, remedy = f"{first.path} and {second.path}", "Evaluate both on the same problems."
+    names = [result.settings.get("benchmark") for result in (first, second)]
+    if names[0] != names[1]:
+        raise UserError(f"{both} are results on {names[0]} and on {names[1]}. {remedy}")
+    pairs = [(score, second.scores[name]) for name, score in first.scores.items() if name in second.scores]
+    if not pairs:
+        raise UserError(f"{both} have no graded problem in common. {remedy}")
+    if unlike := [a.task_id for a, b in pairs if a.tests_digest != b.tests_digest]:
+        raise UserError(f"{both} have different tests for {some_of(unlike)}. {remedy}")
+    return pairs

@@ -1,0 +1,119 @@
+"""An evaluation's folder: its files, its lock, and the settings that a resumed evaluation must keep."""
+
+import contextlib
+import fcntl
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, model_validator
+
+from rl_train_slime.errors import UserError, refuse_if_any
+from rl_train_slime.evaluator.journal import Journal
+from rl_train_slime.evaluator.samples import Keyed, Sample
+from rl_train_slime.files import write_json
+from rl_train_slime.models.source import read_json
+from rl_train_slime.progress import say
+from rl_train_slime.rewards import Status
+from rl_train_slime.scoring.destination import checked_destination
+
+FORMAT_VERSION = 1
+_DIGESTS = {
+    "problems": "The problems or their tests differ.",
+    "weights": "The model's files differ.",
+    "samples": "The samples differ.",
+}
+
+
+class Graded(Keyed):
+    """A row of verdicts.jsonl."""
+
+    status: Status
+    detail: str
+    answer_digest: str
+
+
+class Score(BaseModel):
+    """A row of problems.jsonl."""
+
+    task_id: str
+    graded: int
+    passed: int
+    family: str | None = None
+    tests_digest: str
+
+    @property
+    def cluster(self) -> tuple[bool, str]:
+        """Twins pass and fail together, so they are one piece of evidence."""
+        return bool(self.family), self.family or self.task_id
+
+    @model_validator(mode="after")
+    def _is_possible(self) -> Self:
+        if not 0 <= self.passed <= self.graded:
+            raise ValueError("more passed than were graded")
+        return self
+
+
+class EvalDir:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.settings_file, self.summary_file = path / "eval.json", path / "summary.json"
+        self.answers = Journal(path / "answers.jsonl", Sample)
+        self.verdicts = Journal(path / "verdicts.jsonl", Graded)
+        self.scores = Journal(path / "problems.jsonl", Score)
+
+    def check_usable(self) -> None:
+        if os.path.lexists(self.path) and not self.path.is_dir():
+            raise UserError(f"{self.path} is not a folder. Give --out a folder.")
+        checked_destination(self.summary_file)
+        if self.settings_file.exists():
+            self.settings()
+            return
+        for file in (self.summary_file, self.answers.path, self.verdicts.path, self.scores.path):
+            if file.exists():
+                raise UserError(f"{file} is not from rl-train eval, and would be replaced. Choose another --out.")
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        self.path.mkdir(parents=True, exist_ok=True)
+        with (self.path / ".lock").open("w") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UserError(f"Another process is using {self.path}. Stop it, or choose another --out.") from None
+            yield
+
+    def settings(self) -> dict[str, Any]:
+        stored = read_json(self.settings_file, "Name a folder that rl-train eval wrote.")
+        version = stored.pop("format_version", None)
+        if not isinstance(version, int):
+            raise UserError(f"{self.settings_file} is not from rl-train eval. Choose another folder.")
+        if version != FORMAT_VERSION:
+            raise UserError(f"{self.settings_file} has format {version}, which needs a newer rl-train. Upgrade it.")
+        return stored
+
+    def begin(self, settings: dict[str, Any]) -> None:
+        """Settings are free to change until there is an answer to lose."""
+        if self.settings_file.exists() and self.answers.recover():
+            self._check_same(self.settings(), settings)
+        self.summary_file.unlink(missing_ok=True)
+        write_json(self.settings_file, {"format_version": FORMAT_VERSION, **settings})
+
+    def _check_same(self, old: dict[str, Any], new: dict[str, Any]) -> None:
+        changed = [key for key in new | old if old.get(key) != new.get(key)]
+        if "weights" in new and "weights" not in changed:
+            changed = [key for key in changed if key != "model"]  # Another path to the same files.
+        if isinstance(before := old.get("n"), int) and new.get("n", 0) > before:
+            changed.remove("n")
+        # A server may come back at another address. But with nothing left to ask it, it may be another model.
+        if changed == ["url"] and not self._is_finished():
+            say(f"The server has moved from {old['url']}, and is taken to have the same model.")
+            return
+        refuse_if_any(
+            f"{self.path} holds a different evaluation. Choose another --out, or undo the changes:",
+            [_DIGESTS.get(key) or f"{key} was {old.get(key)}, and is now {new.get(key)}." for key in changed],
+        )
+
+    def _is_finished(self) -> bool:
+        return self.summary_file.exists() and not read_json(self.summary_file).get("unanswered")

@@ -1,0 +1,27 @@
+"""pass@k without bias, and its interval."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean
+from typing import cast
+
+from rl_train_slime.evaluation.statistics import interval
+from rl_train_slime.evaluator.directory import Score
+
+
+def pass_at(k: int, score: Score) -> float:
+    """The chance that k of its answers, drawn without replacement, hold a pass (Chen et al., 2021)."""
+    draws = math.comb(score.graded, k)
+    return (draws - math.comb(score.graded - score.passed, k)) / draws
+
+
+def mean_pass_at(k: int, scores: Sequence[Score]) -> float:
+    """Every problem weighs the same, however many answers it has."""
+    return fmean(pass_at(k, score) for score in scores)
+
+
+def pass_at_interval(k: int, scores: Sequence[Score]) -> tuple[float, float]:
+    """The same interval as a training run's. It is never narrower than that of so many independent draws of k."""
+    draws = min(score.graded for score in scores) // k
+    rates = cast(list[bool], [pass_at(k, score) for score in scores])  # Its arithmetic holds for any rates in [0, 1].
+    return interval(rates * draws, [score.cluster for score in scores] * draws)

@@ -1,0 +1,1 @@
+"""Where new answers come from: a server, or a model in this process."""

@@ -1,0 +1,141 @@
+"""One answer to one problem, and the reader of a file of them."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from pydantic import BaseModel, ConfigDict
+
+from rl_train_slime.data.interface import parsed
+from rl_train_slime.data.reading import Record, parse_table
+from rl_train_slime.errors import UserError
+from rl_train_slime.evaluator.benchmarks.contract import Task
+from rl_train_slime.evaluator.problems import Problems
+from rl_train_slime.rewards.extraction import END_OF_THINKING, code_blocks
+from rl_train_slime.scoring.answers import make_answer
+
+MAX_ANSWER_CHARACTERS = 4 << 20
+MAX_ANSWERS = 1_000_000
+_ID_COLUMNS = ("task_id", "question_id", "id")
+_ANSWER_COLUMNS = ("solution", "completion", "response", "code_list")
+
+
+class Key(NamedTuple):
+    task_id: str
+    sample: int
+
+
+class Keyed(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    task_id: str
+    sample: int
+
+    @property
+    def key(self) -> Key:
+        return Key(self.task_id, self.sample)
+
+
+class Sample(Keyed):
+    """A row of answers.jsonl, which is itself a file of samples."""
+
+    solution: str | None = None
+    """A whole program. There is either this or a response."""
+    response: str | None = None
+    """A chat reply, with any thinking."""
+    truncated: bool = False
+
+
+def read_samples(path: Path, problems: Problems) -> tuple[list[Sample], list[str]]:
+    """The samples, and what the user should know about how they were read."""
+    reader = _Reader(problems)
+    samples = [sample for row in parse_table(path, (*_ID_COLUMNS, *_ANSWER_COLUMNS), reader.read) for sample in row]
+    if not samples:
+        raise UserError(f"{path} answers none of the chosen problems. Check --since, --until and --limit.")
+    texts = {
+        "outside": "answers are to problems outside the window or the limit, and were not graded.",
+        "replies": "answers that were given as code are chat replies, so their fenced code was graded.",
+    }
+    return samples, [f"{count:,} {texts[kind]}" for kind, count in reader.noted.items()]
+
+
+class _Reader:
+    def __init__(self, problems: Problems) -> None:
+        self._problems = problems
+        self._known = problems.tasks | problems.left_out
+        self._spellings = _spellings(self._known.values())
+        self._counts: Counter[str] = Counter()
+        self._total = 0
+        self.noted: Counter[Literal["outside", "replies"]] = Counter()
+
+    def read(self, record: Record) -> list[Sample]:
+        task = self._task_of(record)
+        column, texts = _answers_in(record)
+        if any(len(text) > MAX_ANSWER_CHARACTERS for text in texts):
+            raise ValueError(f"'{column}' has more than {MAX_ANSWER_CHARACTERS:,} characters, which is the limit")
+        if task.id not in self._problems.tasks:
+            self.noted["outside"] += len(texts)
+            return []
+        self._total += len(texts)
+        if self._total > MAX_ANSWERS:
+            raise UserError(f"{record.file} has more than {MAX_ANSWERS:,} answers, which is the limit. Split it.")
+        truncated = record.word("truncated").lower() in ("true", "1") or record.word("finish_reason") == "length"
+        return [self._sample(task, column, text, truncated) for text in texts]
+
+    def _task_of(self, record: Record) -> Task:
+        record.need(*_ID_COLUMNS)
+        given = record.word(*_ID_COLUMNS)
+        matches = {given} if given in self._known else self._spellings.get(_folded(given), set())
+        if len(matches) != 1:
+            flaw = "could be several problems" if matches else "is not a problem"
+            example = next(iter(self._known))
+            raise ValueError(f"{given!r:.80} {flaw} of {self._problems.origin}, whose ids are such as {example!r}")
+        return self._known[next(iter(matches))]
+
+    def _sample(self, task: Task, column: str, text: str, truncated: bool) -> Sample:
+        number = self._counts[task.id]
+        self._counts[task.id] += 1
+        continues = column == "completion" and bool(task.start)
+        program = task.start + text if continues else text
+        is_body = continues and text.lstrip("\r\n")[:1] in (" ", "\t") and END_OF_THINKING not in text
+        if column != "response" and (is_body or not _is_reply(text, program)):
+            return Sample(task_id=task.id, sample=number, solution=program, truncated=truncated)
+        if column != "response":
+            self.noted["replies"] += 1
+        return Sample(task_id=task.id, sample=number, response=text, truncated=truncated)
+
+
+def _answers_in(record: Record) -> tuple[str, list[str]]:
+    """An empty answer is one, and fails. A null is none: whatever wrote the file failed."""
+    present = [name for name in _ANSWER_COLUMNS if record.has(name)]
+    given = [name for name in present if record.exact(name) is not None]
+    if not given:
+        raise ValueError(f"'{present[0]}' is null" if present else "it has no 'solution', 'completion' or 'response'")
+    column = next((name for name in given if record.get(name) is not None), given[0])
+    value = record.exact(column)
+    if column == "code_list":
+        return column, record.texts(column)
+    if column == "response":
+        return column, [make_answer("", record.with_messages(value, column), "").response]
+    if not isinstance(value, str):
+        raise ValueError(f"'{column}' must be text, but is {type(value).__name__}")
+    return column, [value]
+
+
+def _is_reply(text: str, program: str) -> bool:
+    return ("```" in text or END_OF_THINKING in text) and bool(code_blocks(text)) and not parsed(program)
+
+
+def _spellings(tasks: Iterable[Task]) -> dict[str, set[str]]:
+    """`Mbpp/2` is also `MBPP_2` and `2`, but never `HumanEval/2`."""
+    found: dict[str, set[str]] = defaultdict(set)
+    for task in tasks:
+        for name in filter(None, (task.id, task.id.rpartition("/")[2], *task.aliases)):
+            found[_folded(name)].add(task.id)
+    return found
+
+
+def _folded(name: str) -> str:
+    return re.sub(r"[_-]", "/", name.casefold())

@@ -1,0 +1,149 @@
+"""What an evaluation found, for summary.json and for the terminal."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from rl_train_slime.errors import printable, some_of
+from rl_train_slime.evaluator.directory import FORMAT_VERSION, Graded, Score
+from rl_train_slime.evaluator.estimates import mean_pass_at, pass_at_interval
+from rl_train_slime.evaluator.problems import Problems
+from rl_train_slime.evaluator.samples import Key, Sample
+from rl_train_slime.rewards import Status
+from rl_train_slime.rewards.extraction import END_OF_THINKING
+from rl_train_slime.scoring.causes import Causes
+from rl_train_slime.scoring.summary import ONE_PROCESS
+
+_USUAL_KS = (1, 5, 10, 100)
+
+
+@dataclass
+class Collected:
+    """The answers, in the problems' order."""
+
+    samples: list[Sample]
+    notes: list[str] = field(default_factory=list)
+    unanswered: int = 0
+    causes: Causes = field(default_factory=Causes)
+
+
+def scores_of(problems: Problems, verdicts: Mapping[Key, Graded]) -> list[Score]:
+    graded = Counter(each.task_id for each in verdicts.values() if each.status != Status.ERROR)
+    passed = Counter(each.task_id for each in verdicts.values() if each.status == Status.PASSED)
+    return [
+        Score(
+            task_id=name,
+            graded=graded[name],
+            passed=passed[name],
+            family=task.family or None,
+            tests_digest=problems.digests[name],
+        )
+        for name, task in problems.tasks.items()
+    ]
+
+
+class Summary:
+    def __init__(
+        self,
+        problems: Problems,
+        collected: Collected,
+        verdicts: Mapping[Key, Graded],
+        ks: Sequence[int],
+        settings: Mapping[str, Any],
+    ) -> None:
+        self._problems, self._collected, self._verdicts, self._settings = problems, collected, verdicts, settings
+        self.scores = scores_of(problems, verdicts)
+        self._scored = [score for score in self.scores if score.graded]
+        self._missing = [score.task_id for score in self.scores if not score.graded]
+        self._statuses = Counter(each.status for each in verdicts.values())
+        self._fewest = min((score.graded for score in self._scored), default=0)
+        self._too_large = [k for k in ks if k > self._fewest]
+        self._ks = [k for k in sorted({1, *(ks or _USUAL_KS)}) if k <= self._fewest]
+        self.faults = self._statuses[Status.ERROR] + collected.unanswered
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "benchmark": self._problems.benchmark.name,
+            "source": self._problems.origin,
+            "pass@1": None,
+            **{f"pass@{k}": mean_pass_at(k, self._scored) for k in self._ks},
+            "intervals": {f"pass@{k}": pass_at_interval(k, self._scored) for k in self._ks},
+            "complete": not (self.faults or self._missing),
+            "problems": len(self._scored),
+            "missing_problems": self._missing,
+            "answers": len(self._verdicts),
+            "statuses": {status: self._statuses[status] for status in Status},
+            "truncated": sum(sample.truncated for sample in self._collected.samples),
+            "unanswered": self._collected.unanswered,
+            "groups": {
+                name: {"problems": len(scores), "pass@1": mean_pass_at(1, scores)} for name, scores in self._groups()
+            },
+            "notes": self._notes(),
+            "settings": self._settings,
+        }
+
+    def describe(self) -> str:
+        lines = [f"{self._problems.benchmark.name}: {len(self._scored):,} problems, {len(self._verdicts):,} answers"]
+        for k in self._ks:
+            low, high = pass_at_interval(k, self._scored)
+            lines.append(
+                f"{f'pass@{k}':<16}{mean_pass_at(k, self._scored):>7.1%}  95% interval {low:.1%} to {high:.1%}"
+            )
+        for name, scores in self._groups():
+            lines.append(f"  {name:<14}{mean_pass_at(1, scores):>7.1%}  pass@1 of {len(scores):,} problems")
+        lines += [f"{status:<16}{self._statuses[status]:>7,}" for status in Status]
+        return "\n".join(map(printable, [*lines, *self._notes()]))
+
+    def _groups(self) -> list[tuple[str, list[Score]]]:
+        groups = defaultdict(list)
+        for score in self._scored:
+            groups[self._problems.tasks[score.task_id].group or "other"].append(score)
+        return sorted(groups.items()) if len(groups) > 1 else []
+
+    def _notes(self) -> list[str]:
+        return [*self._collected.notes, *self._about_coverage(), *self._about_answers(), *self._about_faults()]
+
+    def _about_coverage(self) -> list[str]:
+        notes = []
+        if self._missing and self._scored:
+            at_worst = mean_pass_at(1, self._scored) * len(self._scored) / len(self.scores)
+            notes.append(
+                f"INCOMPLETE: {len(self._missing):,} of {len(self.scores):,} problems have no graded answer, and are "
+                f"left out ({some_of(self._missing)}). Were they all failed, pass@1 would be {at_worst:.1%}."
+            )
+        if self._fewest < (most := max(score.graded for score in self.scores)):
+            notes.append(f"Problems have from {self._fewest} to {most} graded answers. Each problem weighs the same.")
+        return notes + [f"There is no pass@{k}: a problem has only {self._fewest} verdicts." for k in self._too_large]
+
+    def _about_answers(self) -> list[str]:
+        samples, notes = self._collected.samples, []
+        if cut := [self._verdicts[sample.key].status for sample in samples if sample.truncated]:
+            notes.append(
+                f"{len(cut):,} answers were cut off at the limit on tokens, and {cut.count(Status.PASSED):,} of those "
+                "passed. A higher --max-tokens may raise the result."
+            )
+        finished = Counter(END_OF_THINKING in sample.response for sample in samples if sample.response is not None)
+        if self._settings["model.thinking"] and finished[False]:
+            notes.append(f"{finished[False]:,} replies have no {END_OF_THINKING}, so they have no answer.")
+        elif finished[True] and finished[False]:
+            notes.append(f"Only some replies have {END_OF_THINKING}. If this model thinks, add model.thinking=true.")
+        if together := sum(ONE_PROCESS in each.detail for each in self._verdicts.values()):
+            notes.append(f"The tests of {together:,} answers had to share their process, which protects them less.")
+        return notes
+
+    def _about_faults(self) -> list[str]:
+        notes, causes = [], Causes()
+        advice = "They are left out, not counted as wrong, and the same command tries them again. The causes:"
+        if unanswered := self._collected.unanswered:
+            notes += [
+                f"INCOMPLETE: {unanswered:,} requests got no answer. {advice}",
+                *self._collected.causes.describe(),
+            ]
+        for each in self._verdicts.values():
+            if each.status == Status.ERROR:
+                causes.add(each.detail)
+        if errors := self._statuses[Status.ERROR]:
+            notes += [f"INCOMPLETE: the grader failed on {errors:,} answers. {advice}", *causes.describe()]
+        return notes
