@@ -13,6 +13,7 @@ Overrides = Annotated[
 ]
 RehearseOption = Annotated[bool, typer.Option("--rehearse", help="Try the launch on the CPU, with a tiny model.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")]
+SlurmOption = Annotated[bool, typer.Option("--slurm", help="Print the plan as a script for sbatch.")]
 ForceOption = Annotated[bool, typer.Option("--force", "-f", help="Replace the folder if it exists.")]
 VerifyOption = Annotated[bool, typer.Option("--verify", help="Read the result back, and compare every tensor.")]
 RowsArgument = Annotated[Path, typer.Argument(help="Rows of prompt and label: a file, a folder or a zip.")]

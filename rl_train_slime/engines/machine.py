@@ -7,6 +7,8 @@ import socket
 import subprocess
 from collections.abc import Mapping
 
+import psutil
+
 NVIDIA_SMI_SECONDS = 60
 
 
@@ -35,15 +37,32 @@ def gpu_memory(device: str) -> int | None:
     return int(mebibytes) << 20 if mebibytes.isdigit() else None
 
 
+def gpu_memory_in_use(device: str) -> float:
+    """As a share of the whole. 0 if the driver does not say."""
+    reply = _nvidia_smi(f"--id={device}", "--query-gpu=memory.used,memory.total", "--format=csv,noheader,nounits")
+    sizes = re.fullmatch(r"(\d+), ([1-9]\d*)", reply.strip())
+    return int(sizes[1]) / int(sizes[2]) if sizes else 0
+
+
+def own_addresses() -> dict[str, str]:
+    """Each IPv4 address, with the name of its interface."""
+    interfaces = psutil.net_if_addrs().items()
+    return {each.address: name for name, addresses in interfaces for each in addresses if each.family == socket.AF_INET}
+
+
+def is_loopback(host: str) -> bool:
+    return host in ("localhost", "::1") or host.startswith("127.")
+
+
 def has_nvlink() -> bool:
     return re.search(r"\bNV\d+\b", _nvidia_smi("topo", "-m")) is not None
 
 
-def is_free(port: int) -> bool:
+def is_free(port: int, host: str = "127.0.0.1") -> bool:
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
-            probe.bind(("127.0.0.1", port))
+            probe.bind((host, port))
         except OSError:
             return False
     return True

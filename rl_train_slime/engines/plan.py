@@ -28,11 +28,17 @@ class Cluster(Frozen):
     """The command that starts it, or None for a cluster that is already running."""
 
 
+class TwoNodeCluster(Cluster):
+    """A rehearsal's cluster. The supervisor gives the head and the worker a network namespace each."""
+
+    worker: list[str]
+
+
 class Plan(Frozen):
     argv: list[str]
     env: dict[str, str]
     services: list[Service] = []
-    ray: Cluster | None = None
+    ray: TwoNodeCluster | Cluster | None = None
     run_dir: str
     notes: list[str] = []
 

@@ -4,12 +4,12 @@ import contextlib
 import os
 import re
 
-import httpx
 import psutil
 
 from rl_train_slime.engines.machine import gpu_count, is_free
-from rl_train_slime.errors import UserError
-from rl_train_slime.launch.ray_token import TOKEN_VARIABLE, users_token
+from rl_train_slime.engines.slime.layout import gpus_per_node, placed_gpus
+from rl_train_slime.errors import UserError, some_of
+from rl_train_slime.launch.dashboard import Dashboard
 from rl_train_slime.models.architecture import read_architecture
 from rl_train_slime.models.source import ModelSource
 from rl_train_slime.recipes import Recipe
@@ -18,7 +18,6 @@ GB = 10**9
 LOCAL_TRAINING_BYTES = 16
 FROZEN_BYTES = 4
 BF16_BYTES = 2
-CLUSTER_SECONDS = 20
 WITHOUT_GPUS = (
     "Add --rehearse to try this launch on the CPU, or run `bash scripts/quickstart.sh` to train a small model."
 )
@@ -29,33 +28,40 @@ def gpu_problems(recipe: Recipe) -> list[str]:
         if recipe.local.device == "cuda" and (found := gpu_count()) < recipe.gpus.train:
             return [f"local.device=cuda needs {recipe.gpus.train} GPU(s) (gpus.train), and this machine has {found}."]
         return []
-    if not recipe.ray.address and re.search("GPU-|MIG-", os.environ.get("CUDA_VISIBLE_DEVICES", "")):
+    if recipe.ray.address:
+        return _cluster_problems(recipe, recipe.ray.address)
+    if recipe.gpus.nodes > 1:
+        return [
+            f"gpus.nodes is {recipe.gpus.nodes}, and the launcher starts Ray on one machine only. Set ray.address to "
+            "a running cluster, write an sbatch script with `rl-train plan --slurm`, or add --rehearse."
+        ]
+    if re.search("GPU-|MIG-", os.environ.get("CUDA_VISIBLE_DEVICES", "")):
         return ["slime needs CUDA_VISIBLE_DEVICES to list GPUs by number, not by UUID."]
-    place = f"the Ray cluster at {recipe.ray.address}" if recipe.ray.address else "this machine"
-    found = _cluster_gpus(recipe.ray.address) if recipe.ray.address else gpu_count()
-    if found >= recipe.gpus.total:
+    return _shortage(recipe, "this machine", gpu_count())
+
+
+def _shortage(recipe: Recipe, place: str, found: int) -> list[str]:
+    if found >= (needed := placed_gpus(recipe)):
         return []
     remedy = "Change the gpus and parallel keys to fit." if found else WITHOUT_GPUS
-    return [f"The recipe needs {recipe.gpus.total} GPUs, and {place} has {found or 'none'}. {remedy}"]
+    return [f"The recipe needs {needed} GPUs, and {place} has {found or 'none'}. {remedy}"]
 
 
-def _cluster_gpus(address: str) -> int:
-    token = users_token()
-    headers = {"Authorization": f"Bearer {token}"} if token else {}
-    try:
-        with httpx.Client(timeout=CLUSTER_SECONDS, headers=headers, trust_env=False) as client:
-            reply = client.get(f"{address.rstrip('/')}/api/v0/nodes", params={"limit": 10_000})
-        if reply.status_code in (401, 403):
-            raise UserError(f"The Ray cluster at {address} refuses us. Export its token as {TOKEN_VARIABLE}.")
-        nodes = reply.raise_for_status().json()["data"]["result"]["result"]
-        return int(sum(node["resources_total"].get("GPU", 0) for node in nodes if node["state"] == "ALIVE"))
-    except (httpx.HTTPError, httpx.InvalidURL, ValueError, KeyError, TypeError) as error:
-        reason = str(error).partition("\n")[0]
-        raise UserError(f"No Ray dashboard answers at ray.address {address} ({reason}).") from None
+def _cluster_problems(recipe: Recipe, address: str) -> list[str]:
+    """Only what the dashboard can tell. The nodes themselves are checked once the run's files are in place."""
+    nodes, per_node = Dashboard(address).nodes(), gpus_per_node(recipe)
+    if shortage := _shortage(recipe, f"the Ray cluster at {address}", sum(node.gpus for node in nodes)):
+        return shortage
+    if sum(node.gpus >= per_node for node in nodes) >= recipe.gpus.nodes:
+        return []
+    return [
+        f"The recipe needs {recipe.gpus.nodes} node(s) of {per_node} GPUs, and the cluster has: "
+        f"{some_of(f'{node} with {node.gpus}' for node in nodes)}. Change gpus.nodes or the other gpus keys to fit."
+    ]
 
 
 def port_problems(recipe: Recipe) -> list[str]:
-    if recipe.engine == "local" or recipe.ray.address:
+    if recipe.engine == "local" or recipe.ray.address or recipe.gpus.nodes > 1:
         return []
     if recipe.ray.port == recipe.ray.dashboard_port:
         return ["ray.port and ray.dashboard_port must differ."]

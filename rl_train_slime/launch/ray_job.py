@@ -2,7 +2,7 @@
 
 This runs as a script in the trainer's environment, which has the cluster's version of Ray. `ray job submit`
 will not do: it quotes arguments for Windows and then hands them to a POSIX shell.
-Usage: ray_job.py ADDRESS PLAN.json
+Usage: ray_job.py ADDRESS PLAN.json [NODE_ADDRESS...]
 """
 
 import asyncio
@@ -64,7 +64,7 @@ def stop(client: Any, job: str) -> None:
         print(f"Ray did not confirm that the job {job} has stopped.")
 
 
-async def main(address: str, plan_file: str) -> int:
+async def main(address: str, plan_file: str, *nodes: str) -> int:
     from ray.job_submission import JobSubmissionClient
 
     plan = json.loads(Path(plan_file).read_text(encoding="utf-8"))
@@ -72,7 +72,10 @@ async def main(address: str, plan_file: str) -> int:
     client = await patiently(JobSubmissionClient, address)
     # Paths in users' own flags are relative to where they launched.
     entrypoint = f"cd {shlex.quote(str(Path.cwd()))} && exec {shlex.join(plan['argv'])}"
-    submission = {"entrypoint": entrypoint, "submission_id": job, "runtime_env": {"env_vars": plan["env"]}}
+    env = plan["env"]
+    if "no_proxy" in env:  # slime calls its engines at their nodes' addresses, which the plan could not know.
+        env["no_proxy"] = env["NO_PROXY"] = ",".join([env["no_proxy"], *nodes])
+    submission = {"entrypoint": entrypoint, "submission_id": job, "runtime_env": {"env_vars": env}}
 
     async def submit_and_follow() -> int:
         await patiently(client.submit_job, **submission)

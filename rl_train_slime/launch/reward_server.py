@@ -3,15 +3,18 @@
 import os
 from urllib.parse import urlsplit
 
-from rl_train_slime.engines.machine import is_free, visible_gpus
+from rl_train_slime.engines.machine import is_free, is_loopback, own_addresses, visible_gpus
 from rl_train_slime.engines.plan import Plan, Service
+from rl_train_slime.engines.slime.layout import gpus_per_node
 from rl_train_slime.errors import UserError, noted_in
+from rl_train_slime.launch.two_nodes import HEAD_ADDRESS
 from rl_train_slime.models.reward_model import DEFAULT_PATH, PATH_VARIABLE, find_reward_model
 from rl_train_slime.models.source import ModelSource
 from rl_train_slime.recipes import Recipe
-from rl_train_slime.rewards.addresses import coderm_urls, exec_urls
+from rl_train_slime.rewards.addresses import TOKEN_VARIABLE, bearer_token, coderm_urls, exec_urls
 
 NAME = "coderm"
+EVERY_ADDRESS = "0.0.0.0"
 
 
 def environment_of(recipe: Recipe) -> dict[str, str]:
@@ -19,17 +22,22 @@ def environment_of(recipe: Recipe) -> dict[str, str]:
 
 
 def local_port(recipe: Recipe) -> int | None:
-    """The port of the run's one server, if that is to be on this machine's loopback."""
+    """The port of the run's one server, if that is to be on this machine."""
     if not recipe.uses_reward_model:
         return None
     first, *others = map(urlsplit, coderm_urls(environment_of(recipe)))
-    is_local = first.scheme == "http" and first.hostname in ("localhost", "127.0.0.1") and not first.path
+    here = ("localhost", "127.0.0.1", *own_addresses(), *[HEAD_ADDRESS] * recipe.is_rehearsal)
+    is_local = first.scheme == "http" and first.hostname in here and not first.path
     return first.port if is_local and not others else None
+
+
+def _faces_network(recipe: Recipe) -> bool:
+    return not is_loopback(urlsplit(coderm_urls(environment_of(recipe))[0]).hostname or "")
 
 
 def is_ours_to_start(recipe: Recipe) -> bool:
     port = local_port(recipe)
-    return port is not None and is_free(port)
+    return port is not None and is_free(port, EVERY_ADDRESS if _faces_network(recipe) else "127.0.0.1")
 
 
 def model_of(recipe: Recipe) -> ModelSource:
@@ -43,7 +51,7 @@ def gpu_of(recipe: Recipe) -> int | None:
     if on_cpu or recipe.gpus.reward == "cpu":
         return None
     if recipe.gpus.reward is None:
-        return max(count, recipe.gpus.total if recipe.engine == "slime" else 1) - 1
+        return max(count, gpus_per_node(recipe) if recipe.engine == "slime" else 1) - 1
     return recipe.gpus.reward
 
 
@@ -54,10 +62,16 @@ def problems(recipe: Recipe) -> list[str]:
         exec_urls(environment_of(recipe))
     with noted_in(found):
         if is_ours_to_start(recipe):
-            if recipe.ray.address:
+            if recipe.ray.address and not _faces_network(recipe):
                 raise UserError(
-                    "With ray.address the rewards may be fetched from any node, so the launcher starts no reward "
-                    "server. Run `rl-train serve coderm --host 0.0.0.0`, and name it in CODERM_URL."
+                    "With ray.address any node may ask for rewards, so a server on loopback will not do. Take this "
+                    "machine's IP address, and name it in CODERM_URL=http://ADDRESS:8100: the launcher then starts "
+                    "the server there. Or name one that is running."
+                )
+            if _faces_network(recipe) and not bearer_token(os.environ):
+                raise UserError(
+                    f"CODERM_URL asks for a reward server that faces the network, which needs a token. Export "
+                    f"{TOKEN_VARIABLE} with the same value here and on any other node."
                 )
             model_of(recipe)
     return found
@@ -71,9 +85,10 @@ def with_server(plan: Plan, recipe: Recipe) -> Plan:
         note = f"Expects a running reward server at {urls}, and neither starts, restarts nor stops it."
         return plan.model_copy(update={"notes": [*plan.notes, note]})
     port, gpu, model = local_port(recipe), gpu_of(recipe), model_of(recipe)
+    host = ["--host", EVERY_ADDRESS] * _faces_network(recipe)
     service = Service(
         name=NAME,
-        argv=[plan.argv[0], "-P", "-m", "rl_train_slime", "serve", "coderm", "--port", str(port)],
+        argv=[plan.argv[0], "-P", "-m", "rl_train_slime", "serve", "coderm", "--port", str(port), *host],
         ready_url=f"http://127.0.0.1:{port}/health",
         env={
             PATH_VARIABLE: model.name,

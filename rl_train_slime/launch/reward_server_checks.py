@@ -4,6 +4,7 @@ import psutil
 
 from rl_train_slime.engines.local.plan import gpus_used
 from rl_train_slime.engines.machine import gpu_memory, visible_gpus
+from rl_train_slime.engines.slime.layout import gpus_per_node
 from rl_train_slime.launch import reward_server
 from rl_train_slime.launch.machine_checks import GB, local_training_bytes, parameter_count
 from rl_train_slime.models.reward_model import BATCH_TOKENS, longest_input
@@ -79,7 +80,9 @@ def _gpu_problems(recipe: Recipe, policy: ModelSource, gpu: int, needed: int) ->
 
 
 def _generates(recipe: Recipe, gpu: int) -> bool:
-    """slime gives the first GPUs to the trainer, and the next to SGLang."""
+    """slime gives the first GPUs to the trainer, and the next to SGLang. Of several nodes, this may be any."""
+    if recipe.gpus.nodes > 1:
+        return gpu < gpus_per_node(recipe)
     return recipe.engine == "slime" and recipe.gpus.total - recipe.gpus.generating <= gpu < recipe.gpus.total
 
 
@@ -87,7 +90,7 @@ def _trainer_bytes(recipe: Recipe, policy: ModelSource, gpu: int) -> float:
     """Without activations."""
     if recipe.engine == "local":
         return local_training_bytes(recipe, policy) if gpu < gpus_used(recipe) else 0
-    if gpu >= recipe.gpus.train:
+    if gpu >= min(recipe.gpus.train, gpus_per_node(recipe)):
         return 0
     splits = recipe.parallel.tp * recipe.parallel.pp
     return parameter_count(policy) * (MEGATRON_BYTES / splits + SHARDED_ADAM_BYTES / recipe.gpus.train)

@@ -18,11 +18,14 @@ from pathlib import Path
 import httpx
 
 from rl_train_slime.engines.machine import free_ports
-from rl_train_slime.engines.plan import Cluster, Plan, Service
+from rl_train_slime.engines.plan import Cluster, Plan, Service, TwoNodeCluster
 from rl_train_slime.errors import UserError
 from rl_train_slime.launch import linux
+from rl_train_slime.launch.dashboard import Dashboard, Node, Silent
+from rl_train_slime.launch.node_checks import check_nodes
 from rl_train_slime.launch.processes import Child, end_descendants, reap_orphans
 from rl_train_slime.launch.ray_token import TOKEN_VARIABLE, users_token
+from rl_train_slime.launch.two_nodes import TwoNodes
 from rl_train_slime.runs import RunDir
 
 READY_SECONDS = 900
@@ -35,6 +38,10 @@ RAY_JOB = Path(__file__).with_name("ray_job.py")
 
 class Stopped(Exception):
     """A signal asked us to stop."""
+
+
+class Refused(Exception):
+    """The run cannot start, for the reason that is noted in its directory."""
 
 
 class Supervisor:
@@ -51,7 +58,17 @@ class Supervisor:
         self.restart_times: list[float] = []
         self.trainer: Child | None = None
         self.ray_folder: Path | None = None
+        self.two_nodes: TwoNodes | None = None
         self.stop_signal = 0
+
+    def isolate(self) -> None:
+        if isinstance(self.plan.ray, TwoNodeCluster):
+            self.two_nodes = TwoNodes()
+            say("Running in a network namespace for each of two nodes, joined only to each other.")
+        elif linux.enter_loopback_namespace():
+            say("Running in a network namespace that has only loopback.")
+        else:
+            say("This host allows no network namespace, so only Ray's and slime's settings keep the run on loopback.")
 
     def request_stop(self, number: int, frame: object) -> None:
         self.stop_signal = number
@@ -63,6 +80,8 @@ class Supervisor:
         except Stopped:
             say("Stopping the run...")
             status = 128 + self.stop_signal
+        except Refused:
+            pass
         except (UserError, OSError) as error:
             say(str(error))
         finally:
@@ -101,9 +120,31 @@ class Supervisor:
         # Unlike Ray's other ports, this one has a fixed default and cannot be left to the kernel.
         client_port = f"--ray-client-server-port={free_ports(1)[0]}"
         self._start_service("ray", [*argv, f"--temp-dir={self.ray_folder}", client_port], {})
+        if self.two_nodes and isinstance(self.plan.ray, TwoNodeCluster):
+            # In the head's folder, both nodes would forward every line of the log.
+            with self.two_nodes.on_worker():
+                self._start_service("ray-worker", [*self.plan.ray.worker, f"--temp-dir={self.ray_folder}/2"], {})
 
     def _submission(self, cluster: Cluster) -> list[str]:
-        return [self.plan.argv[0], "-P", str(RAY_JOB), cluster.address, str(self.run.plan_file)]
+        # The preflight has already checked a cluster that is only this machine.
+        nodes = self._checked_nodes(cluster) if self.two_nodes or not cluster.start else []
+        job = [self.plan.argv[0], "-P", str(RAY_JOB), cluster.address, str(self.run.plan_file)]
+        return job + [node.address for node in nodes]
+
+    def _checked_nodes(self, cluster: Cluster) -> list[Node]:
+        recipe, dashboard = self.run.read_recipe(), Dashboard(cluster.address, self.env.get(TOKEN_VARIABLE))
+        if self.two_nodes:
+            dashboard.wait_for_nodes(recipe.gpus.nodes, self._pause)
+        say("Checking the cluster's nodes...")
+        try:
+            nodes = check_nodes(recipe, self.plan, dashboard, self._pause)
+        except Silent:
+            raise
+        except UserError as error:
+            self.run.note_stop(str(error))  # The launcher prints it, and does not restart.
+            raise Refused from None
+        say(f"{len(nodes)} node(s) passed: {', '.join(node.address for node in nodes)}")
+        return nodes
 
     def _wait_until_ready(self, name: str, url: str) -> None:
         deadline = time.monotonic() + READY_SECONDS
@@ -170,10 +211,11 @@ def main(run_dir: str, launcher_pid: str, *options: str) -> int:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, supervisor.request_stop)
     if "loopback-only" in options:
-        if linux.enter_loopback_namespace():
-            say("Running in a network namespace that has only loopback.")
-        else:
-            say("This host allows no network namespace, so only Ray's and slime's settings keep the run on loopback.")
+        try:
+            supervisor.isolate()
+        except UserError as error:
+            supervisor.run.note_stop(f"The rehearsal cannot make its two nodes, because {error}.")
+            return 1
     linux.adopt_orphans()
     linux.terminate_with_parent()
     return supervisor.supervise() if os.getppid() == int(launcher_pid) else 1

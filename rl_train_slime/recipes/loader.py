@@ -128,6 +128,8 @@ def _cross_checks(recipe: Recipe) -> list[str]:
         problems.append("A reward model gives no pass rate. Set eval.reward to a test reward, such as kodcode.")
     if recipe.sandbox.backend not in BACKENDS:
         problems.append(f"Unknown sandbox.backend. {did_you_mean(recipe.sandbox.backend, BACKENDS)}")
+    if recipe.engine == "local" and recipe.gpus.nodes > 1:
+        problems.append("The local engine trains on one machine. Set gpus.nodes=1, or engine=slime.")
     model, data = recipe.model, recipe.data
     for path in (recipe.run.dir, model.path, model.converted, model.reward, data.train, data.eval):
         with noted_in(problems):

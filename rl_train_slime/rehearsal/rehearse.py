@@ -1,7 +1,7 @@
 """Check the full launch, then run it at a size that a CPU can bear."""
 
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from rl_train_slime.engines.machine import free_ports
 from rl_train_slime.engines.plan import Plan, Service
 from rl_train_slime.engines.slime.checkouts import checkout_problems
 from rl_train_slime.engines.slime.checkpoints import converted_checkpoint
-from rl_train_slime.errors import UserError, refuse_if_any
+from rl_train_slime.errors import refuse_if_any
 from rl_train_slime.launch import reward_server
 from rl_train_slime.launch.data_checks import audit_data, read_data
 from rl_train_slime.launch.environments import package_path
@@ -21,19 +21,19 @@ from rl_train_slime.launch.planning import make_plan, plan_problems
 from rl_train_slime.launch.preflight import reward_problems, storage_problems
 from rl_train_slime.launch.resume import locked, resume_step
 from rl_train_slime.launch.running_server import with_served_model
+from rl_train_slime.launch.two_nodes import HEAD_ADDRESS
 from rl_train_slime.models.architecture import read_architecture
 from rl_train_slime.models.source import ModelSource, fetch_model, find_model
 from rl_train_slime.recipes import Recipe, load_recipe, shipped_names
 from rl_train_slime.recipes.loader import differences, replace
-from rl_train_slime.rehearsal import settings, stand_in
+from rl_train_slime.rehearsal import nodes, settings, stand_in
 from rl_train_slime.rehearsal.environment import LOOPBACK, rehearsal_python
+from rl_train_slime.rehearsal.verdict import verdict
 from rl_train_slime.rewards.addresses import CODERM_VARIABLE, exec_urls
 from rl_train_slime.runs import RunDir, Split
 
 HEADING = "This launch cannot be rehearsed:"
 ROWS_KEPT: dict[Split, int] = {"train": 256, "eval": 8}
-# slime's own tests allow this much. More means that Megatron and SGLang are not running the same model.
-MAX_LOGPROB_GAP = 0.1
 SGLANG_ON_CPU = [
     *("--device", "cpu", "--attention-backend", "torch_native", "--grammar-backend", "none"),
     *("--max-total-tokens", "32768", "--disable-overlap-schedule", "--skip-server-warmup"),
@@ -63,6 +63,9 @@ def rehearse_launch(recipe: Recipe) -> int:
         converted = str(small.run_dir / "tiny-model-converted") if converted_checkpoint(small) else None
         small = replace(small, {"model.path": model.location, "model.converted": converted})
     needs_network = _calls_other_servers(small)
+    obstacle = nodes.obstacle(needs_network=needs_network) if recipe.gpus.nodes > 1 else None
+    if recipe.gpus.nodes > 1 and not obstacle:
+        small = nodes.spread(small)
     small = _with_reward_model(small, lambda: python)
     kept = {split: _sample(rows, ROWS_KEPT[split]) for split, rows in data.items()}
     cuts = [
@@ -71,12 +74,16 @@ def rehearse_launch(recipe: Recipe) -> int:
         if rows != kept[split]
     ]
     refuse_if_any(HEADING, plan_problems(small, model) + storage_problems(small, model, kept))
-    print(describe_changes(recipe, small, cuts), flush=True)
+    caveats = [f"This rehearsal has one node, and shows nothing of several, because {obstacle}."] if obstacle else []
+    print(describe_changes(recipe, small, cuts), *caveats, sep="\n", flush=True)
     with locked(RunDir(small.run_dir)):
         stand_in.build(model, kept["train"], python, small.run.seed)
         if not trained_as_it_is and small.model.converted:
             convert_model(model, Path(small.model.converted), force=True)
-    return _run(small, model, kept, python, loopback_only=not needs_network)
+    status = run_plan(small, _plan(small, model, python), kept, loopback_only=not needs_network)
+    if status == 0:
+        print(verdict(RunDir(small.run_dir)), *caveats, sep="\n")
+    return status
 
 
 def _calls_other_servers(recipe: Recipe) -> bool:
@@ -89,7 +96,8 @@ def _with_reward_model(small: Recipe, python: Callable[[], str]) -> Recipe:
     """The real server, on a port of its own, so that no real launch takes it for one that it can use."""
     if not reward_server.is_ours_to_start(small):
         return small
-    changes = {"gpus.reward": "cpu", f"env.{CODERM_VARIABLE}": f"http://{LOOPBACK}:{free_ports(1)[0]}"}
+    host = HEAD_ADDRESS if small.gpus.nodes > 1 else LOOPBACK
+    changes = {"gpus.reward": "cpu", f"env.{CODERM_VARIABLE}": f"http://{host}:{free_ports(1)[0]}"}
     real = reward_server.model_of(small)
     is_small = 0 < parameter_count(real) <= stand_in.LARGEST_TRAINED_AS_IT_IS
     if is_small or not real.on_hub:
@@ -141,15 +149,9 @@ def _shown(value: object) -> str:
     return "(not set)" if value is None else str(value) or "''"
 
 
-def _run(
-    small: Recipe, model: ModelSource, data: Mapping[Split, list[Row]], python: str, *, loopback_only: bool
-) -> int:
-    run = RunDir(small.run_dir)
+def _plan(small: Recipe, model: ModelSource, python: str) -> Plan:
     plan = _with_sglang(make_plan(small, model, python), small, model)
-    status = run_plan(small, plan, data, loopback_only=loopback_only)
-    if status == 0:
-        print(_verdict(run))
-    return status
+    return nodes.with_two_nodes(plan, small) if small.gpus.nodes > 1 else plan
 
 
 def _with_sglang(plan: Plan, small: Recipe, model: ModelSource) -> Plan:
@@ -173,22 +175,3 @@ def _with_sglang(plan: Plan, small: Recipe, model: ModelSource) -> Plan:
     unshimmed = {"PYTHONPATH": str(package_path())}
     others = [each.model_copy(update={"env": each.env | unshimmed}) for each in plan.services]
     return plan.model_copy(update={"services": [*others, service]})
-
-
-def _verdict(run: RunDir) -> str:
-    if all(row["reward"] is None for row in run.metrics()):
-        raise UserError(f"The rehearsal ran, but the grader failed on every answer. The causes are in {run.log_file}")
-    rows = [row for row in run.metrics() if "logprob_gap" in row]
-    if not rows:
-        return "The rehearsal ran to its end. The trainer reported no log-prob gap to check."
-    if any(row["logprob_gap"] is None or row["grad_norm"] is None for row in rows):
-        raise UserError(f"The rehearsal ran, but its gradient or log-probs were not finite. See {run.log_file}")
-    gap, gradient = (max(row[key] for row in rows) for key in ("logprob_gap", "grad_norm"))
-    if gap > MAX_LOGPROB_GAP:
-        raise UserError(
-            f"The rehearsal ran, but Megatron's and SGLang's log-probs differ by {gap:.3f}, over the limit of "
-            f"{MAX_LOGPROB_GAP}. They are not running the same model. Check the flags that you pass to slime."
-        )
-    return (
-        f"The rehearsal passed. Largest train/rollout log-prob gap: {gap:.4f}. Largest gradient norm: {gradient:.3g}."
-    )

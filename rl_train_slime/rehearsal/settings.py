@@ -7,6 +7,7 @@ from typing import Any
 
 from rl_train_slime.data.locations import elsewhere
 from rl_train_slime.engines.machine import free_ports
+from rl_train_slime.engines.slime.layout import ADDRESS_VARIABLES, node_problems
 from rl_train_slime.models.architecture import Architecture
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.recipes.loader import replace
@@ -57,6 +58,8 @@ def fitted_to(recipe: Recipe, model: Architecture) -> Recipe:
     freed = recipe.parallel.tp * recipe.parallel.pp // (tp * changes["parallel.pp"])
     changes["gpus.train"] = max(1, recipe.gpus.train // freed)
     changes["rollout.max_tokens"] = min(recipe.rollout.max_tokens, (model.context or 1 << 31) // 2)
+    if freed > 1 and not node_problems(recipe):
+        changes["gpus.nodes"] = 1  # The GPUs that are left may no longer fill them.
     return replace(recipe, changes)
 
 
@@ -90,6 +93,7 @@ def slime_on_cpu(recipe: Recipe) -> Recipe:
         "parallel.tp": tp,
         "parallel.pp": pp,
         "parallel.cp": 1,
+        "gpus.nodes": 1,
         "gpus.train": tp * pp,
         "gpus.rollout": 1,
         "gpus.per_engine": 1,
@@ -100,8 +104,10 @@ def slime_on_cpu(recipe: Recipe) -> Recipe:
         "ray.port": ray_port,
         "ray.dashboard_port": dashboard_port,
     }
-    return replace(with_cpu_variables(recipe).model_copy(update={"slime": flags}), changes)
+    return with_cpu_variables(replace(recipe.model_copy(update={"slime": flags}), changes))
 
 
 def with_cpu_variables(recipe: Recipe) -> Recipe:
-    return recipe.model_copy(update={"env": recipe.env | cpu_variables(recipe.env.get("PYTHONPATH"))})
+    variables = cpu_variables(recipe.env.get("PYTHONPATH"))
+    ours = {name: value for name, value in variables.items() if recipe.gpus.nodes == 1 or name not in ADDRESS_VARIABLES}
+    return recipe.model_copy(update={"env": recipe.env | ours})

@@ -1,12 +1,10 @@
 """The variables that slime's processes get."""
 
 import os
-import socket
+from collections.abc import Mapping
 from urllib.parse import urlsplit
 
-import psutil
-
-from rl_train_slime.engines.machine import has_nvlink
+from rl_train_slime.engines.machine import has_nvlink, own_addresses
 from rl_train_slime.engines.slime.checkouts import megatron_home, slime_home
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.rewards.addresses import CODERM_VARIABLE, EXEC_VARIABLE
@@ -31,12 +29,14 @@ def trainer_variables(recipe: Recipe) -> dict[str, str]:
     return env | _proxy_exemptions(recipe) | recipe.env | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 
+def has_proxy(environment: Mapping[str, str]) -> bool:
+    return any(name.lower() in ("http_proxy", "all_proxy") for name in environment)
+
+
 def _proxy_exemptions(recipe: Recipe) -> dict[str, str]:
     """slime reaches its engines at this host's own address, and waits for ever if a proxy is in the way."""
-    if not any(name.lower() in ("http_proxy", "all_proxy") for name in os.environ | recipe.env):
+    if not has_proxy(os.environ | recipe.env):
         return {}
-    interfaces = psutil.net_if_addrs().values()
-    own = [address.address for addresses in interfaces for address in addresses if address.family == socket.AF_INET]
-    cluster = urlsplit(recipe.ray.address or "").hostname
+    own, cluster = own_addresses(), urlsplit(recipe.ray.address or "").hostname
     hosts = [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "localhost", "127.0.0.1", *own, cluster]
     return dict.fromkeys(("no_proxy", "NO_PROXY"), ",".join(dict.fromkeys(filter(None, hosts))))

@@ -1,7 +1,22 @@
 """Check that the GPUs, the parallel sizes, the batch and the model fit each other."""
 
+import math
+
 from rl_train_slime.models.architecture import Architecture
 from rl_train_slime.recipes import Recipe
+
+# Each names one machine, and a recipe's variables go to all of them.
+ADDRESS_VARIABLES = ("SLIME_HOST_IP", "SGLANG_HOST_IP")
+
+
+def placed_gpus(recipe: Recipe) -> int:
+    """Those that the nodes share. slime asks Ray for none for engines that are already running."""
+    is_external = recipe.gpus.nodes > 1 and "rollout-external-engine-addrs" in recipe.slime
+    return recipe.gpus.train if is_external else recipe.gpus.total
+
+
+def gpus_per_node(recipe: Recipe) -> int:
+    return math.ceil(placed_gpus(recipe) / recipe.gpus.nodes)
 
 
 def gpu_problems(recipe: Recipe) -> list[str]:
@@ -21,6 +36,36 @@ def gpu_problems(recipe: Recipe) -> list[str]:
         )
     if gpus.generating % gpus.per_engine:
         problems.append(f"gpus.per_engine ({gpus.per_engine}) must divide the {gpus.generating} GPUs that generate.")
+    return problems + node_problems(recipe)
+
+
+def node_problems(recipe: Recipe) -> list[str]:
+    """slime lines up the GPUs node by node, and gives the first to the trainer and the rest to the engines."""
+    gpus, placed, per_node = recipe.gpus, placed_gpus(recipe), gpus_per_node(recipe)
+    if gpus.nodes == 1:
+        return []
+    problems = [
+        f"env.{name} would give every node the same address. Export it on each node before Ray starts."
+        for name in ADDRESS_VARIABLES
+        if name in recipe.env
+    ]
+    generating = placed if gpus.colocate else placed - gpus.train
+    if placed % gpus.nodes:
+        keys = "gpus.train" if placed == gpus.train else "gpus.train + gpus.rollout"
+        problems.append(
+            f"gpus.nodes ({gpus.nodes}) must divide the run's {placed} GPUs ({keys}, which count all the nodes). "
+            "slime takes every node to have the same number."
+        )
+    elif generating > per_node and generating % per_node:
+        problems.append(
+            f"gpus.rollout ({generating}) must fit on one node of {per_node} GPUs, or fill whole nodes. "
+            "slime would give some engines the address and ports of another node."
+        )
+    elif generating > per_node and per_node % gpus.per_engine and gpus.per_engine % per_node:
+        problems.append(
+            f"gpus.per_engine ({gpus.per_engine}) must divide a node's {per_node} GPUs, or be a multiple of them. "
+            "slime would start an engine on GPUs that its node does not have."
+        )
     return problems
 
 

@@ -1,0 +1,174 @@
+"""What one node finds when it compares itself with the launcher. It runs there, with the job's variables.
+
+Usage: node_report NODE_ID < EXPECTED.json
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import socket
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import rl_train_slime
+from rl_train_slime.engines.machine import gpu_memory_in_use, is_loopback, own_addresses, visible_gpus
+from rl_train_slime.engines.plan import Frozen
+from rl_train_slime.engines.slime.environment import has_proxy
+from rl_train_slime.errors import UserError, some_of
+from rl_train_slime.recipes.secrets import masked
+from rl_train_slime.rewards import check_ready
+from rl_train_slime.rewards.addresses import coderm_urls, exec_urls
+from rl_train_slime.rewards.catalogue import MODEL_REWARD, is_remote
+from rl_train_slime.sandbox import Limits
+
+BUSY_SHARE = 0.25
+TOKEN_FILE = "launcher"
+
+
+class Role(Frozen):
+    gpus: int
+    """Those that the run may get here."""
+    grades: bool
+
+
+class Expected(Frozen):
+    python: str
+    package: str
+    sources: dict[str, str]
+    """The digest of each checkout's package."""
+    files: dict[str, dict[str, int]]
+    """The sizes of the files in each folder of weights."""
+    meeting_folder: str
+    token: str
+    secrets: list[str]
+    rewards: list[str]
+    limits: Limits
+    reward_gpu: int | None
+    roles: dict[str, Role]
+
+
+def source_digest(folder: Path) -> str:
+    """Version numbers stay the same from one commit to the next."""
+    digest = hashlib.sha256()
+    for file in sorted(folder.rglob("*.py")):
+        with contextlib.suppress(OSError):
+            digest.update(hashlib.sha256(os.fsencode(file.relative_to(folder)) + file.read_bytes()).digest())
+    return digest.hexdigest()
+
+
+def package_folder() -> Path:
+    return Path(rl_train_slime.__file__).parent
+
+
+def file_sizes(folder: Path) -> dict[str, int]:
+    """Of a model's folder, or of a checkpoint's with its one level of subfolders."""
+    files = [*folder.glob("[!.]*"), *folder.glob("release/*")]
+    return {str(file.relative_to(folder)): file.stat().st_size for file in files if file.is_file()}
+
+
+def software_problems(expected: Expected) -> Iterator[str]:
+    if Path(sys.executable).parent.resolve() != Path(expected.python).parent.resolve():
+        yield f"Ray runs under {sys.executable}, and the launcher under {expected.python}. Start both with one Python."
+    if source_digest(package_folder()) != expected.package:
+        yield f"rl-train-slime in {package_folder()} is another version than the launcher's. Install the same one."
+    for folder, digest in expected.sources.items():
+        if not Path(folder).is_dir():
+            yield f"{folder} does not exist. Every node needs slime and Megatron-LM at the launcher's paths."
+        elif source_digest(Path(folder)) != digest:
+            yield f"{folder} has other code than on the launcher. Use the same image or checkout everywhere."
+
+
+def file_problems(expected: Expected, node: str) -> Iterator[str]:
+    meeting = Path(expected.meeting_folder)
+    try:
+        token = (meeting / TOKEN_FILE).read_text()
+    except OSError as error:
+        yield (
+            f"run.dir is not shared: a file that the launcher wrote in {meeting.parent} cannot be read "
+            f"({error.strerror}). Choose a folder that every node mounts at the same path."
+        )
+    else:
+        try:
+            (meeting / node).write_text(token)
+        except OSError as error:
+            yield f"run.dir {meeting.parent} cannot be written ({error.strerror}). Run Ray as the launcher's user."
+    for folder, sizes in expected.files.items():
+        here = file_sizes(Path(folder))
+        if wrong := [name for name, size in sizes.items() if here.get(name) != size]:
+            yield (
+                f"{folder} lacks the launcher's {some_of(wrong)}, or has another size of them. "
+                "Keep the model on a shared disk, as model.path or under HF_HOME."
+            )
+
+
+def gpu_problems(expected: Expected, wanted: int) -> Iterator[str]:
+    visible = visible_gpus(os.environ)
+    if len(visible) < wanted:
+        yield f"Ray offers {wanted} GPU(s), and nvidia-smi shows {len(visible)}. Check the driver and Ray's --num-gpus."
+    elif not all(device.isdigit() for device in visible[:wanted]):
+        yield "slime needs CUDA_VISIBLE_DEVICES to list GPUs by number, not by UUID."
+    for number, device in enumerate(visible[:wanted]):
+        if number != expected.reward_gpu and (share := gpu_memory_in_use(device)) > BUSY_SHARE:
+            yield f"GPU {device} already has {share:.0%} of its memory in use. Stop what nvidia-smi shows there."
+
+
+def network_problems() -> Iterator[str]:
+    """Each of these leaves the other nodes calling an address that never answers."""
+    if is_loopback(address := _address_slime_would_give()):
+        yield f"slime would give its address as {address}. Export SLIME_HOST_IP with the node's own before Ray starts."
+    interfaces = {name for address, name in own_addresses().items() if not is_loopback(address)}
+    if named := os.environ.get("GLOO_SOCKET_IFNAME"):
+        if interfaces.isdisjoint(named.split(",")):
+            yield f"GLOO_SOCKET_IFNAME is {named}, but the node is reached through {some_of(sorted(interfaces))}."
+    elif is_loopback(_address_of_own_name()):
+        yield "Its name resolves to loopback, where Gloo would listen. Set env.GLOO_SOCKET_IFNAME to the interface."
+    if has_proxy(os.environ) and not os.environ.get("no_proxy"):
+        yield "It has an HTTP proxy, through which slime would call its engines. Set env.no_proxy to localhost."
+
+
+def _address_slime_would_give() -> str:
+    if named := os.environ.get("SLIME_HOST_IP"):
+        return named
+    from slime.utils.http_utils import get_host_info
+
+    return str(get_host_info()[1])
+
+
+def _address_of_own_name() -> str:
+    try:
+        return socket.gethostbyname(socket.gethostname())
+    except OSError:
+        return "127.0.0.1"  # Gloo's own choice then.
+
+
+def reward_problems(expected: Expected) -> Iterator[str]:
+    for reward in expected.rewards:
+        try:
+            check_ready(reward, expected.limits)
+        except UserError as error:
+            urls = coderm_urls(os.environ) if reward == MODEL_REWARD else exec_urls(os.environ)
+            is_private = is_remote(reward, os.environ) and is_loopback(urlsplit(urls[0]).hostname or "")
+            yield str(error) + " A server on the launcher's loopback is out of other nodes' reach." * is_private
+
+
+def problems(expected: Expected, node: str) -> Iterator[str]:
+    yield from software_problems(expected)
+    yield from file_problems(expected, node)
+    for name in expected.secrets:
+        if not os.environ.get(name):
+            yield f"{name} is not set. Export it there before Ray starts: a job's variables show in the dashboard."
+    role = expected.roles.get(node, Role(gpus=0, grades=True))
+    yield from gpu_problems(expected, role.gpus)
+    if role.grades:
+        yield from reward_problems(expected)
+        if len(expected.roles) > 1:
+            with contextlib.suppress(ImportError):  # A missing slime is reported above.
+                yield from network_problems()
+
+
+if __name__ == "__main__":
+    found = [masked(each, os.environ) for each in problems(Expected.model_validate_json(input()), sys.argv[1])]
+    print("\n" + json.dumps({"hostname": socket.gethostname(), "problems": found}))

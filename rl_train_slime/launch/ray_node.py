@@ -1,0 +1,56 @@
+"""Become one node of a Ray cluster, at the address from which this machine reaches the head.
+
+Left to themselves, Ray, slime and Gloo each guess the address in another way, and settle on loopback where a node has
+no route out or its name resolves to 127.0.1.1.
+Usage: ray_node HEAD_ADDRESS:PORT RAY_ARGUMENT...
+"""
+
+import contextlib
+import os
+import socket
+import sys
+import time
+from typing import NoReturn
+
+from rl_train_slime.engines.machine import own_addresses
+from rl_train_slime.engines.slime.layout import ADDRESS_VARIABLES
+from rl_train_slime.launch.dashboard import JOIN_SECONDS
+
+COMMAND = ["-P", "-m", "rl_train_slime.launch.ray_node"]
+
+
+def address_towards(head: tuple[str, int]) -> str:
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as route:
+        route.connect(head)  # This picks a route, and sends nothing.
+        return str(route.getsockname()[0])
+
+
+def wait_for(head: tuple[str, int]) -> None:
+    """Ray's own patience is shorter than the head may need to unpack its container."""
+    deadline = time.monotonic() + JOIN_SECONDS
+    while time.monotonic() < deadline:
+        with contextlib.suppress(OSError):
+            return socket.create_connection(head, timeout=5).close()
+        time.sleep(1)
+    raise TimeoutError(f"no answer in {JOIN_SECONDS} seconds")
+
+
+def main(head_address: str, *arguments: str) -> NoReturn:
+    host, _, port = head_address.rpartition(":")
+    head, is_head = (host, int(port)), "--head" in arguments
+    try:
+        own = address_towards(head)
+        if not is_head:
+            wait_for(head)
+    except OSError as error:
+        sys.exit(f"Error: {socket.gethostname()} cannot reach Ray's head at {head_address}: {error}")
+    # One machine's address, inherited through Slurm, would be wrong on all the others.
+    env = os.environ | dict.fromkeys(ADDRESS_VARIABLES, own)
+    if interface := own_addresses().get(own):
+        env.setdefault("GLOO_SOCKET_IFNAME", interface)
+    command = [sys.executable, "-P", "-m", "ray.scripts.scripts", *arguments, f"--node-ip-address={own}"]
+    os.execve(sys.executable, command if is_head else [*command, f"--address={head_address}"], env)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

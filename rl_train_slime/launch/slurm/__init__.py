@@ -1,0 +1,1 @@
+"""The sbatch script that `rl-train plan --slurm` prints."""

@@ -1,0 +1,4 @@
+export SLIME_HOME=${SLIME_HOME:-/root/slime} MEGATRON_HOME=${MEGATRON_HOME:-/root/Megatron-LM}
+export HF_HOME=${HF_HOME:-$HOME/.cache/huggingface}
+mkdir -p -- "$run_dir" "$HF_HOME"
+mounts=$PWD:$PWD,$run_dir:$run_dir,$HF_HOME:$HF_HOME$mounts

@@ -1,0 +1,149 @@
+"""Put the script together: directives, then the recipe's values as variables, then shell code that never varies."""
+
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from rl_train_slime.engines.slime.cluster import head_arguments, own_dashboard, worker_arguments
+from rl_train_slime.engines.slime.layout import gpus_per_node
+from rl_train_slime.errors import refuse_if_any
+from rl_train_slime.launch import reward_server
+from rl_train_slime.launch.planning import dry_run
+from rl_train_slime.launch.slurm.quoting import array, quoted
+from rl_train_slime.recipes import Recipe
+
+HERE = Path(__file__).parent
+WARNING_SECONDS = 120
+SHORTEST_MINUTES = 5
+
+
+def sbatch_script(recipe: Recipe, source: str, overrides: Sequence[str]) -> str:
+    """`source` and `overrides` are what `recipe` was loaded from."""
+    refuse_if_any("This recipe cannot run under Slurm:", _problems(recipe))
+    dry_run(recipe)
+    is_spread = recipe.gpus.nodes > 1
+    # The default run.dir is named after settings, which an edit of the recipe's file could change between requeues.
+    launch = ["run", source, *overrides, f"run.dir={recipe.run_dir}"]
+    launch += [f"ray.address={own_dashboard(recipe)}"] * is_spread
+    values = [
+        f"cd -- {quoted(str(Path.cwd()))}",
+        f"run_dir={quoted(str(recipe.run_dir))}",
+        f"most_requeues={recipe.slurm.requeues}",
+        array("launch", launch),
+        array("step", _step_options(recipe)),
+        array("python", ["python3" if recipe.slurm.image else sys.executable, "-P"]),
+        *(_cluster_values(recipe) if is_spread else []),
+    ]
+    blocks = [
+        "\n".join(["#!/bin/bash", *(f"#SBATCH {directive}" for directive in _directives(recipe))]),
+        "# Written by rl-train plan --slurm. Submit it with sbatch, whose own options override those above.",
+        "\n".join(["set -euo pipefail", *values]),
+        *_container(recipe),
+        _shell("job"),
+        *([_shell("cluster")] if is_spread else []),
+        _shell("train"),
+    ]
+    return "\n\n".join(blocks)
+
+
+def _shell(name: str) -> str:
+    return (HERE / f"{name}.bash").read_text(encoding="utf-8").strip()
+
+
+def _problems(recipe: Recipe) -> list[str]:
+    slurm, problems = recipe.slurm, []
+    if recipe.ray.address:
+        problems.append("The script starts a Ray cluster of its own. Unset ray.address, with ray.address=")
+    if recipe.ray.port == recipe.ray.dashboard_port:
+        problems.append("ray.port and ray.dashboard_port must differ.")
+    if slurm.time and 0 < _minutes(slurm.time) < SHORTEST_MINUTES:
+        problems.append(
+            f"slurm.time ({slurm.time}) must be at least {SHORTEST_MINUTES} minutes. Slurm reads A:B as minutes and "
+            "seconds, so write hours as 4:00:00."
+        )
+    if slurm.mounts and not slurm.image:
+        problems.append("slurm.mounts is for a container. Set slurm.image too.")
+    if slurm.image:
+        problems += [
+            f"{folder} must be mounted in the container, which a comma or a colon in its path prevents. Use another."
+            for folder in (Path.cwd(), recipe.run_dir)
+            if re.search("[,:]", str(folder))
+        ]
+    if word := re.search("(?i)(het|pack)job", " ".join(_directives(recipe))):
+        problems.append(f"sbatch takes '{word[0]}' in a directive for the start of another job. Choose another name.")
+    return problems
+
+
+def _minutes(time: str) -> float:
+    days, _, clock = time.rpartition("-")
+    parts = [int(part) for part in clock.split(":")]
+    units = (60, 1, 1 / 60) if days or len(parts) == 3 else (1, 1 / 60)
+    return int(days or 0) * 1440 + sum(part * unit for part, unit in zip(parts, units, strict=False))
+
+
+def _directives(recipe: Recipe) -> list[str]:
+    """The recipe's types keep every value here to one plain word."""
+    slurm = recipe.slurm
+    values = {
+        "job-name": recipe.name,
+        "partition": slurm.partition,
+        "account": slurm.account,
+        "time": slurm.time,
+        "nodes": recipe.gpus.nodes,
+        "ntasks-per-node": 1,
+        "gres": f"gpu:{gpus}" if (gpus := _gpus_asked(recipe)) else None,
+        "cpus-per-task": slurm.cpus,
+        "mem": slurm.memory or (None if slurm.cpus else "0"),
+        "output": "%x-%j.out",
+        "open-mode": "append",
+        "signal": f"B:USR1@{WARNING_SECONDS}",
+    }
+    switches = ["--requeue" if slurm.requeues else "--no-requeue", *["--exclusive"] * (not slurm.cpus)]
+    return [f"--{name}={value}" for name, value in values.items() if value] + switches
+
+
+def _gpus_asked(recipe: Recipe) -> int:
+    """On each node. The reward model may have one that the run itself does not use."""
+    if recipe.engine == "local" and recipe.local.device == "cpu":
+        return 0
+    own = gpus_per_node(recipe) if recipe.engine == "slime" else recipe.gpus.train
+    reward = recipe.gpus.reward if reward_server.local_port(recipe) else None
+    return max(own, reward + 1) if isinstance(reward, int) else own
+
+
+def _step_options(recipe: Recipe) -> list[str]:
+    # srun inherits neither sbatch's --cpus-per-task nor, where sbatch was given --export, the script's variables.
+    cpus = [f"--cpus-per-task={recipe.slurm.cpus}"] if recipe.slurm.cpus else []
+    return ["--overlap", "--export=ALL", "--cpu-bind=none", "--kill-on-bad-exit=1", "--unbuffered", *cpus]
+
+
+def _cluster_values(recipe: Recipe) -> list[str]:
+    return [
+        f"nodes={recipe.gpus.nodes}",
+        f"ray_port={recipe.ray.port}",
+        f"dashboard={quoted(own_dashboard(recipe))}",
+        f"reward_port={reward_server.local_port(recipe) or quoted('')}",
+        array("ray_head", head_arguments(recipe)),
+        array("ray_worker", worker_arguments(recipe)),
+    ]
+
+
+def _container(recipe: Recipe) -> list[str]:
+    image, more = recipe.slurm.image, recipe.slurm.mounts
+    if not image:
+        return []
+    image = str(Path(image).expanduser()) if image.startswith("~/") else image
+    values = [
+        f"image={quoted(image)}",
+        f"mounts={quoted(f',{more}' if more else '')}",
+    ]
+    if image.endswith(".sif"):
+        entry = 'python=(apptainer exec --nv --bind "$mounts" --pwd "$PWD" "$image" "${python[@]}")'
+    else:
+        # A home folder would be mounted over /root, where the image keeps slime.
+        entry = (
+            'step+=("--container-image=$image" "--container-mounts=$mounts" "--container-workdir=$PWD" '
+            "--no-container-mount-home)"
+        )
+    return ["\n".join([*values, _shell("container"), entry])]

@@ -1,0 +1,2 @@
+"${on_head[@]}" "${python[@]}" -m rl_train_slime "${launch[@]}" &
+await
