@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 from rl_train_slime.data.rows import Row, read_rows
 from rl_train_slime.data.sides import Side
@@ -52,6 +52,10 @@ class RunDir:
     @property
     def stop_file(self) -> Path:
         return self.path / "stopped.txt"
+
+    @property
+    def wandb_id_file(self) -> Path:
+        return self.path / "wandb_id.txt"
 
     @property
     def log_file(self) -> Path:
@@ -131,11 +135,17 @@ class RunDir:
             for row in rows[len(kept) :]:
                 _append(file.with_suffix(".discarded.jsonl"), row)
             write_jsonl(file, kept)
+        for split in get_args(Split):
+            for later in self.steps_with_answers(split):
+                if later > step or not step:
+                    self.answers_file(split, later).unlink(missing_ok=True)
 
 
 def _append(path: Path, row: Mapping[str, Any]) -> None:
     with path.open("a", encoding="utf-8") as file:
         file.write(json.dumps(row) + "\n")
+        file.flush()
+        os.fsync(file.fileno())  # A checkpoint must not outlast the rows before it when the machine fails.
 
 
 def _parsed(path: Path, kind: type[Record]) -> list[Record]:

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import time
+import zipfile
 from pathlib import Path
 
 import psutil
@@ -68,12 +69,10 @@ def write_megatron_checkpoint(root, iteration="release"):
     folder = root / (iteration if iteration == "release" else f"iter_{iteration:07d}")
     (root / "rollout").mkdir(parents=True, exist_ok=True)
     folder.mkdir()
-    for file in (
-        folder / ".metadata",
-        folder / "__0_0.distcp",
-        root / f"rollout/global_dataset_state_dict_{iteration}.pt",
-    ):
-        file.write_bytes(b"x")
+    for file in (folder / ".metadata", folder / "metadata.json", folder / "__0_0.distcp"):
+        file.write_bytes(b"x.")
+    with zipfile.ZipFile(root / f"rollout/global_dataset_state_dict_{iteration}.pt", "w") as position:
+        position.writestr("data.pkl", "x")
     (root / "latest_checkpointed_iteration.txt").write_text(str(iteration))
 
 

@@ -37,6 +37,8 @@ class ChunkedTensor:
 class Metadata:
     tensors: dict[str, ChunkedTensor] = field(default_factory=dict)
     objects: dict[str, Place] = field(default_factory=dict)
+    file_sizes: dict[Path, int] = field(default_factory=dict)
+    """How long each file must at least be, with the optimizer's entries."""
 
 
 def read_metadata(folder: Path) -> Metadata:
@@ -52,13 +54,13 @@ def read_metadata(folder: Path) -> Metadata:
 
 def _understood(state: dict[str, Any], folder: Path) -> Metadata:
     entries = {key: each for key, each in state["state_dict_metadata"].items() if "optimizer" not in key.split(".")}
-    places = {}
+    places, metadata = {}, Metadata()
     for index, stored in state["storage_data"].items():
-        key, offsets = index.state["fqn"] + "", index.state.get("offset")
+        key, offsets, place = index.state["fqn"] + "", index.state.get("offset"), _place(stored.state, folder)
+        metadata.file_sizes[place.file] = max(metadata.file_sizes.get(place.file, 0), place.start + place.length)
         if key in entries:
-            places[key, offsets and _sizes(offsets.arguments[0])] = _place(stored.state, folder)
+            places[key, offsets and _sizes(offsets.arguments[0])] = place
     names = {name: dtype for dtype, name in TORCH_DTYPES.items()}
-    metadata = Metadata()
     for key, entry in entries.items():
         if entry.function.name == "BytesStorageMetadata":
             metadata.objects[key] = places[key, None]

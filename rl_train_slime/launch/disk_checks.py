@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 from rl_train_slime.files import nearest_existing
+from rl_train_slime.launch import planning
 from rl_train_slime.launch.machine_checks import BF16_BYTES, GB, parameter_count
 from rl_train_slime.models.source import ModelSource
 from rl_train_slime.recipes import Recipe
@@ -23,11 +24,14 @@ def disk_problems(recipe: Recipe, model: ModelSource, steps_done: int) -> list[s
     problems = []
     parameters = parameter_count(model)
     saves = math.ceil((recipe.steps - steps_done) / recipe.save_every)
+    if keep := recipe.train.keep_checkpoints:
+        # Beside those: the one being written, and the best. The run's own are already on the disk.
+        saves = min(saves, max(1, keep + 1 + bool(recipe.data.eval) - len(planning.saves(recipe))))
     each = parameters * _checkpoint_bytes(recipe)
     if saves * each > (free := shutil.disk_usage(folder).free):
         problems.append(
             f"{saves} checkpoint(s) of about {each / GB:.1f} GB need {saves * each / GB:.0f} GB, and {folder} has "
-            f"{free / GB:.0f} GB free. Move run.dir, or save less often with train.saves or train.save_every."
+            f"{free / GB:.0f} GB free. Move run.dir, or lower train.keep_checkpoints or train.saves."
         )
     cache = nearest_existing(Path(HF_HUB_CACHE))
     download = parameters * BF16_BYTES if model.on_hub and model.missing_files() else 0

@@ -1,26 +1,28 @@
 """Run a recipe: check it, prepare its run directory, and hand its plan to the supervisor."""
 
 import importlib.metadata
+import itertools
 import os
-import signal
-import subprocess
 import sys
 from collections.abc import Mapping
 
 from rl_train_slime.data.rows import Row
 from rl_train_slime.engines.plan import Plan
+from rl_train_slime.engines.slime.checkpoints import evaluation_is_owed
+from rl_train_slime.errors import UserError
 from rl_train_slime.files import write_json
 from rl_train_slime.launch import reward_server
 from rl_train_slime.launch.environments import environment_python, our_requirements, package_path
-from rl_train_slime.launch.planning import make_plan
+from rl_train_slime.launch.planning import make_plan, saved_step
 from rl_train_slime.launch.preflight import preflight
 from rl_train_slime.launch.resume import locked, resume_step
+from rl_train_slime.launch.retention import Pruner, pass_over_later_saves
 from rl_train_slime.launch.summary import describe, write_summary
-from rl_train_slime.models.source import fetch_model
+from rl_train_slime.launch.supervision import STOP_STATUSES, Supervision
+from rl_train_slime.launch.tracking import wandb_variables
+from rl_train_slime.models.source import fetch_model, find_model
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.runs import RunDir, Split
-
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def launch(recipe: Recipe) -> int:
@@ -62,41 +64,57 @@ def run_plan(recipe: Recipe, plan: Plan, data: Mapping[Split, list[Row]], *, loo
     run = RunDir(recipe.run_dir)
     with locked(run) as lock:
         step = resume_step(recipe, data)
-        # slime has nothing left to do after its last save, but the local engine has still to export the model.
-        if step == recipe.steps and (run.summary_file.exists() or recipe.engine == "slime"):
+        if step == recipe.steps and run.summary_file.exists():
             print(f"{run.path} has already finished. Raise train.steps to go on, or choose another run.dir.")
-        else:
-            _prepare(run, recipe, plan, data, step)
-            print(*plan.notes, f"Training steps {step + 1} to {recipe.steps} in {run.path}", sep="\n", flush=True)
-            if status := _supervise(run, lock, loopback_only):
-                if run.stop_file.exists():
-                    print(run.stop_file.read_text(encoding="utf-8"), end="", file=sys.stderr)
-                print(f"The run stopped with status {status}. Its logs are in {run.path}", file=sys.stderr)
-                return status
+        elif status := _train(run, recipe, _prepared(run, recipe, plan, data, step), step, lock, loopback_only):
+            if run.stop_file.exists():
+                print(run.stop_file.read_text(encoding="utf-8"), end="", file=sys.stderr)
+            print(f"The run stopped with status {status}. Its logs are in {run.path}", file=sys.stderr)
+            return status
         print(describe(write_summary(run, recipe)))
     return 0
 
 
-def _prepare(run: RunDir, recipe: Recipe, plan: Plan, data: Mapping[Split, list[Row]], step: int) -> None:
+def _prepared(run: RunDir, recipe: Recipe, plan: Plan, data: Mapping[Split, list[Row]], step: int) -> Plan:
+    if step and recipe.engine == "slime" and "--load" not in plan.argv:
+        raise UserError(f"Another launch saved a checkpoint in {run.path} while this one was starting. Start it again.")
+    same_run = step > 0 or (run.recipe_file.exists() and run.read_recipe() == recipe)
     run.write_recipe(recipe)
-    run.rewind(step)
     for split, rows in data.items():
         run.stage(split, rows)
+    for note in plan.notes:
+        print(note, flush=True)
+    return plan.model_copy(update={"env": plan.env | wandb_variables(run, recipe, same_run=same_run)})
+
+
+def _train(run: RunDir, recipe: Recipe, plan: Plan, step: int, lock: int, loopback_only: bool) -> int:
+    with Supervision(run, lock, loopback_only=loopback_only) as supervision:
+        for restart in itertools.count(1):
+            status = _attempt(run, recipe, plan, step, supervision)
+            # Before its first step, or with a reason that it has stated, a run would only fail again.
+            crashed = status and status not in STOP_STATUSES and not run.stop_file.exists()
+            was_training = restart > 1 or any(row["step"] > step for row in run.metrics())
+            if not crashed or not was_training or restart > recipe.run.restarts or supervision.stop_signal:
+                break
+            notice = f"The run crashed with status {status}. Restart {restart} of {recipe.run.restarts} follows."
+            print(notice, file=sys.stderr, flush=True)
+            with run.log_file.open("a", encoding="utf-8") as log:
+                print(notice, file=log)
+            step, argv = saved_step(recipe), make_plan(recipe, find_model(recipe.model.path), plan.argv[0]).argv
+            plan = plan.model_copy(update={"argv": argv})
+    return status
+
+
+def _attempt(run: RunDir, recipe: Recipe, plan: Plan, step: int, supervision: Supervision) -> int:
+    for line in pass_over_later_saves(run, recipe, step):
+        print(line, flush=True)
+    run.rewind(step)
     write_json(run.plan_file, plan.model_dump())
-
-
-def _supervise(run: RunDir, lock: int, loopback_only: bool) -> int:
-    command = [sys.executable, "-P", "-m", "rl_train_slime.launch.supervisor", str(run.path), str(os.getpid())]
-    # A session of its own keeps Ctrl-C from reaching Ray directly, so that things stop in order.
-    supervisor = subprocess.Popen(
-        command + ["loopback-only"] * loopback_only, stdin=subprocess.DEVNULL, start_new_session=True, pass_fds=[lock]
-    )
-    # nohup sets SIGHUP to be ignored, and that choice stands.
-    handled = [each for each in STOP_SIGNALS if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN]
-    previous = {each: signal.signal(each, lambda number, _: supervisor.send_signal(number)) for each in handled}
-    try:
-        status = supervisor.wait()
-    finally:
-        for each, handler in previous.items():
-            signal.signal(each, handler)
-    return status if status >= 0 else 128 - status
+    pruner, status = Pruner(run, recipe, step), 0
+    # After its last save the local engine has still to export the model, and slime perhaps to evaluate it.
+    if step < recipe.steps or recipe.engine == "local" or evaluation_is_owed(recipe, run, step):
+        work = f"Training steps {step + 1} to {recipe.steps}" if step < recipe.steps else f"Finishing step {step}"
+        print(f"{work} in {run.path}", flush=True)
+        status = supervision.run(meanwhile=pruner.prune)
+    pruner.prune(even_if_nothing_is_new=True)
+    return status

@@ -3,10 +3,12 @@
 import sys
 
 from rl_train_slime.engines.local import plan as local
+from rl_train_slime.engines.local import saves as local_saves
 from rl_train_slime.engines.plan import Plan
+from rl_train_slime.engines.saves import Save, last_whole
 from rl_train_slime.engines.slime import plan as slime
+from rl_train_slime.engines.slime import saves as slime_saves
 from rl_train_slime.engines.slime.checkouts import checkout_problems
-from rl_train_slime.engines.slime.checkpoints import saved_step as saved_slime_step
 from rl_train_slime.engines.slime.flag_table import flag_problems, recorded_table
 from rl_train_slime.engines.slime.parser import ask_parser
 from rl_train_slime.errors import UserError, refuse_if_any
@@ -14,6 +16,8 @@ from rl_train_slime.launch import reward_server
 from rl_train_slime.models.source import ModelSource, find_model
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.runs import RunDir
+
+WIDEST_GSPO_CLIP = 0.05
 
 
 def dry_run(recipe: Recipe) -> Plan:
@@ -29,13 +33,36 @@ def dry_run(recipe: Recipe) -> Plan:
 
 def make_plan(recipe: Recipe, model: ModelSource, python: str) -> Plan:
     if recipe.engine == "local":
-        return reward_server.with_server(local.make_plan(recipe, model.location, python), recipe)
-    return reward_server.with_server(slime.make_plan(recipe, model, python), recipe)
+        plan = local.make_plan(recipe, model.location, python)
+    else:
+        plan = slime.make_plan(recipe, model, python)
+    return reward_server.with_server(plan.model_copy(update={"notes": plan.notes + _notes(recipe)}), recipe)
+
+
+def _notes(recipe: Recipe) -> list[str]:
+    train, notes = recipe.train, []
+    if train.algorithm == "gspo" and train.optimizer_steps == 1:
+        notes.append("With train.optimizer_steps=1 every ratio is 1, so GSPO takes the same steps as GRPO.")
+    elif train.algorithm == "gspo" and min(train.clip_low, train.clip_high) > WIDEST_GSPO_CLIP:
+        notes.append("GSPO's ratios stay so near 1 that this range will clip nothing. Its paper has 3e-4 and 4e-4.")
+    prunes = recipe.steps > (train.keep_checkpoints or recipe.steps) * recipe.save_every
+    if prunes and recipe.data.eval and recipe.save_every % recipe.eval_every:
+        notes.append(
+            f"Saves are every {recipe.save_every} steps and evaluations every {recipe.eval_every}. "
+            "Only a checkpoint with an evaluation at its own step can be kept as the best."
+        )
+    return notes
+
+
+def saves(recipe: Recipe) -> list[Save]:
+    """The run's checkpoints, whole or not, oldest first."""
+    engine = local_saves if recipe.engine == "local" else slime_saves
+    return list(engine.saves(recipe, RunDir(recipe.run_dir)))
 
 
 def saved_step(recipe: Recipe) -> int:
-    find = local.saved_step if recipe.engine == "local" else saved_slime_step
-    return find(recipe, RunDir(recipe.run_dir))
+    save = last_whole(saves(recipe))
+    return save.step if save else 0
 
 
 def plan_problems(recipe: Recipe, model: ModelSource, *, parser_python: str | None = None) -> list[str]:

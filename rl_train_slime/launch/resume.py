@@ -7,8 +7,9 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from rl_train_slime.data.rows import Row
+from rl_train_slime.engines.saves import last_whole
 from rl_train_slime.errors import UserError, refuse_if_any
-from rl_train_slime.launch.planning import saved_step
+from rl_train_slime.launch.planning import saves
 from rl_train_slime.models.reward_model import DEFAULT_PATH
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.recipes.loader import differences
@@ -24,6 +25,7 @@ MAY_CHANGE = (
     *("slime.sglang-*", "slime.*wandb*", "slime.rollout-external-engine-addrs"),
     *("data.skip_bad_rows", "data.audit_rows"),
     *("sandbox.workers", "sandbox.max_fault_rate", "sandbox.outage_seconds", "gpus.reward"),
+    *("run.restarts", "run.saved_prompts", "eval.saved_prompts", "train.keep_checkpoints", "slurm.*", "gpus.*node*"),
 )
 
 
@@ -36,7 +38,8 @@ def resume_step(recipe: Recipe, data: Mapping[Split, list[Row]]) -> int:
             raise UserError(f"{run.path} is not one of our runs, but holds {', '.join(taken)}. Choose another run.dir.")
         return 0
     stored = run.read_recipe()
-    step = saved_step(stored.model_copy(update={"run": recipe.run}))
+    found = saves(stored.model_copy(update={"run": recipe.run}))
+    step = whole.step if (whole := last_whole(found)) else 0
     if stored.is_rehearsal != recipe.is_rehearsal and (step or run.metrics()):
         held = (
             "a rehearsal. Delete it, or choose another run.dir"
@@ -46,6 +49,10 @@ def resume_step(recipe: Recipe, data: Mapping[Split, list[Row]]) -> int:
         raise UserError(f"{run.path} holds {held}.")
     if step == 0 and run.summary_file.exists():
         raise UserError(f"{run.path} has finished, and its checkpoints are gone. Choose another run.dir.")
+    if step == 0 and found and found[-1].step > stored.save_every:
+        # A kill tears only the save that it interrupts, so this is something else, and days of work are at stake.
+        flaws = [f"{save.folder.name}: {save.flaw()}." for save in found]
+        refuse_if_any(f"{run.checkpoints} has no whole checkpoint. Repair one, or choose another run.dir:", flaws)
     if step == 0:
         return 0
     changes = [

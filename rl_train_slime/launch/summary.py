@@ -7,6 +7,8 @@ from rl_train_slime.errors import UserError
 from rl_train_slime.evaluation.gaming import gaming_warning
 from rl_train_slime.evaluation.statistics import Evaluation, gain_from_finishing
 from rl_train_slime.files import write_json
+from rl_train_slime.launch.planning import saves
+from rl_train_slime.launch.retention import best_save
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.runs import FORMAT_VERSION, RunDir
 
@@ -20,6 +22,7 @@ def write_summary(run: RunDir, recipe: Recipe) -> dict[str, Any]:
     evaluations = run.evaluations()
     before = next((result for result in evaluations if result.step == 0), None)
     after = next((result for result in reversed(evaluations) if result.step > 0), None)
+    best = best_save(run, [save for save in saves(recipe) if save.flaw() is None])
     summary = {
         "format_version": FORMAT_VERSION,
         "steps": recipe.steps,
@@ -31,6 +34,7 @@ def write_summary(run: RunDir, recipe: Recipe) -> dict[str, Any]:
         "gaming_warning": gaming_warning(evaluations),
         "steps_with_signal": sum(row["no_signal"] < 1 for row in rows),
         "faults": sum(row.get("faults", 0) for row in rows),
+        "best": best and {"step": best[0].step, "pass_rate": best[1], "checkpoint": str(best[0].folder)},
         "model": str(run.model if recipe.engine == "local" else run.checkpoints),
     }
     write_json(run.summary_file, summary)
@@ -62,6 +66,10 @@ def describe(summary: dict[str, Any]) -> str:
         lines.append(
             f"The pass rate moved by {100 * gain:+z.1f} points: {100 * from_finishing:+z.1f} from finishing the code "
             f"block, and {100 * (gain - from_finishing):+z.1f} from the code inside it."
+        )
+    if (best := summary["best"]) and best["step"] != summary["steps"]:
+        lines.append(
+            f"The best checkpoint, with {best['pass_rate']:.1%} at step {best['step']}, is {best['checkpoint']}"
         )
     return "\n".join([*lines, f"The model is in {summary['model']}"])
 

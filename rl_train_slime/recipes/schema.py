@@ -49,6 +49,10 @@ class Run(Section):
     """Where the run is stored. The default is named after the main settings."""
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 42
     wandb_project: Text = "code-rm"
+    restarts: Annotated[int, Field(ge=0, le=1000)] = 0
+    """How often one launch starts a crashed trainer again from its last checkpoint."""
+    saved_prompts: NonNegativeInt = 2
+    """How many of each step's prompts are stored with all their answers."""
 
 
 class Rollout(Section):
@@ -58,6 +62,10 @@ class Rollout(Section):
     """Answers to each prompt. GRPO learns from their differences, so one is not enough."""
     max_tokens: PositiveInt = 2048
     temperature: PositiveFloat = 0.8
+    dynamic_sampling: bool = False
+    """Replace prompts whose answers all got the same reward."""
+    max_retries: Annotated[int, Field(ge=1, le=100)] = 3
+    """The most batches of prompts that dynamic sampling adds to a step."""
 
 
 class Train(Section):
@@ -69,6 +77,22 @@ class Train(Section):
     saves: PositiveInt = 10
     save_every: PositiveInt | None = None
     """Steps between checkpoints. The default spreads `saves` over the run."""
+    keep_checkpoints: PositiveInt | None = 3
+    """The latest ones to keep, beside the best. None keeps all."""
+    algorithm: Literal["grpo", "gspo"] = "grpo"
+    token_loss: bool = False
+    """Every token weighs the same, rather than every answer."""
+    mask_truncated: bool = False
+    """An answer that reached the token limit has no loss."""
+    overlong_penalty: NonNegativeFloat = 0.0
+    """Taken from the reward of an answer at the token limit."""
+    overlong_share: Share = 0.2
+    """The last part of the token limit, over which that penalty rises from 0."""
+    importance_correction: bool = False
+    """Weigh each token by how much likelier the trainer finds it than the engine that sampled it."""
+    importance_cap: Annotated[float, Field(ge=1)] = 2.0
+    asynchronous: bool = False
+    """Generate the next step's answers while training on this one's."""
     lr: PositiveFloat = 1e-6
     lr_schedule: Literal["constant", "cosine", "linear"] = "constant"
     clip_low: Share = 0.2
@@ -89,6 +113,8 @@ class Eval(Section):
     """Steps between evaluations. The default spreads `times` over the run."""
     samples: PositiveInt = 1
     top_p: Share = 0.7
+    saved_prompts: NonNegativeInt = 8
+    """How many held-out prompts are stored with their answers at each evaluation."""
 
 
 class Local(Section):

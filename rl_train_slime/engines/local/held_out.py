@@ -10,6 +10,7 @@ from rl_train_slime.data.rows import Row
 from rl_train_slime.engines.faults import FaultTally, describe_faults
 from rl_train_slime.engines.grading import grader_for
 from rl_train_slime.engines.local.grading import gathered, grade_together
+from rl_train_slime.evaluation.saved_answers import Sampled, SavedAnswer, first_groups
 from rl_train_slime.evaluation.statistics import Evaluation, evaluate, with_model_reward
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.rewards import Answer, Verdict
@@ -24,13 +25,18 @@ def templated(tokenizer: Any, row: Row) -> str:
     return str(tokenizer.apply_chat_template(row.prompt, tokenize=False, add_generation_prompt=True))
 
 
-def evaluate_held_out(trainer: Any, recipe: Recipe, rows: list[Row], step: int, tally: FaultTally) -> Evaluation:
-    accelerator = trainer.accelerator
-    everyone = [(row.metadata.get("family", number), row) for number, row in enumerate(rows)] * recipe.eval.samples
+def evaluate_held_out(
+    trainer: Any, recipe: Recipe, rows: list[Row], step: int, tally: FaultTally
+) -> tuple[Evaluation, list[SavedAnswer]]:
+    accelerator, tokenizer = trainer.accelerator, trainer.processing_class
+    everyone = list(enumerate(rows)) * recipe.eval.samples
     mine = everyone[accelerator.process_index :: accelerator.num_processes]
-    prompts = [templated(trainer.processing_class, row) for _, row in mine]
-    responses = _sample(trainer, recipe, prompts)
-    answers = [Answer(prompt, text, row.label) for prompt, text, (_, row) in zip(prompts, responses, mine, strict=True)]
+    prompts = [templated(tokenizer, row) for _, row in mine]
+    token_ids = _sample(trainer, recipe, prompts)
+    answers = [
+        Answer(prompt, tokenizer.decode(ids), row.label)
+        for prompt, ids, (_, row) in zip(prompts, token_ids, mine, strict=True)
+    ]
 
     @functools.cache
     def graded_by(reward: str) -> list[Verdict]:
@@ -40,13 +46,20 @@ def evaluate_held_out(trainer: Any, recipe: Recipe, rows: list[Row], step: int, 
             accelerator.print(faults)
         return verdicts
 
-    result = evaluate(step, graded_by(recipe.eval_reward), gathered([str(cluster) for cluster, _ in mine]))
+    drawn = gathered(list(zip((number for number, _ in mine), answers, token_ids, strict=True)))
+    verdicts = graded_by(recipe.eval_reward)
+    result = evaluate(step, verdicts, [str(rows[number].metadata.get("family", number)) for number, _, _ in drawn])
     if MODEL_REWARD in parts_of(recipe.reward):
-        return with_model_reward(result, graded_by(recipe.eval_reward), graded_by(recipe.reward))
-    return result
+        result = with_model_reward(result, verdicts, graded_by(recipe.reward))
+    sampled = [
+        Sampled(number, answer, verdict, len(ids), ids[-1] not in trainer.eos_token_ids)
+        for (number, answer, ids), verdict in zip(drawn, verdicts, strict=True)
+        if number < recipe.eval.saved_prompts
+    ]
+    return result, first_groups(sampled, recipe.eval.saved_prompts)
 
 
-def _sample(trainer: Any, recipe: Recipe, prompts: list[str]) -> list[str]:
+def _sample(trainer: Any, recipe: Recipe, prompts: list[str]) -> list[list[int]]:
     model = trainer.accelerator.unwrap_model(trainer.model)
     size = max(recipe.answers_per_step // trainer.accelerator.num_processes, BATCH_TOKENS // recipe.rollout.max_tokens)
     was_training = model.training
@@ -60,7 +73,7 @@ def _sample(trainer: Any, recipe: Recipe, prompts: list[str]) -> list[str]:
     return responses
 
 
-def _generate(trainer: Any, model: Any, recipe: Recipe, prompts: list[str]) -> list[str]:
+def _generate(trainer: Any, model: Any, recipe: Recipe, prompts: list[str]) -> list[list[int]]:
     tokenizer = trainer.processing_class
     inputs = tokenizer(prompts, return_tensors="pt", padding=True, padding_side="left", add_special_tokens=False)
     settings = GenerationConfig(**trainer.generation_kwargs | {"top_p": recipe.eval.top_p, "use_cache": True})
@@ -72,5 +85,5 @@ def _generate(trainer: Any, model: Any, recipe: Recipe, prompts: list[str]) -> l
     responses = []
     for row in tokens[:, inputs["input_ids"].shape[1] :].tolist():
         end = next((index for index, token in enumerate(row) if token in trainer.eos_token_ids), len(row))
-        responses.append(tokenizer.decode(row[: end + 1]))
+        responses.append(row[: end + 1])
     return responses

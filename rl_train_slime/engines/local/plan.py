@@ -1,12 +1,8 @@
 """Plan a run on the local engine."""
 
-from pathlib import Path
-
-from rl_train_slime.checkpoints.locations import latest_local_save
 from rl_train_slime.engines.machine import gpu_count
 from rl_train_slime.engines.plan import Plan
 from rl_train_slime.recipes import Recipe
-from rl_train_slime.runs import RunDir
 
 TRAINER = "rl_train_slime.engines.local.train"
 
@@ -21,6 +17,13 @@ def problems(recipe: Recipe) -> list[str]:
     found = [f"slime.{flag} is a flag for slime, which the local engine would ignore." for flag in recipe.slime]
     if recipe.ray.address:
         found.append("ray.address is set, but the local engine does not use Ray.")
+    if recipe.train.asynchronous:
+        found.append("train.asynchronous needs engine=slime: the local engine generates and trains with one model.")
+    if recipe.train.importance_correction:
+        found.append(
+            "train.importance_correction needs engine=slime: the local engine samples from the very model that it "
+            "trains, so there is no gap to correct."
+        )
     gpus = gpus_used(recipe)
     per_optimizer_step = recipe.answers_per_step // recipe.train.optimizer_steps
     if gpus and per_optimizer_step % gpus:
@@ -43,11 +46,3 @@ def make_plan(recipe: Recipe, model: str, python: str) -> Plan:
     weights = f"LoRA adapters of rank {recipe.local.lora_rank}" if recipe.local.lora_rank else "every weight"
     note = f"TRL trains {weights} on {f'{gpus} GPU(s)' if gpus else 'the CPU'}."
     return Plan(argv=[python, "-P", *trainer], env=env | recipe.env, run_dir=str(recipe.run_dir), notes=[note])
-
-
-def checkpoint_folder(recipe: Recipe, run: RunDir, step: int) -> Path:
-    return run.checkpoints / f"checkpoint-{step * recipe.train.optimizer_steps}"
-
-
-def saved_step(recipe: Recipe, run: RunDir) -> int:
-    return latest_local_save(run.checkpoints) // recipe.train.optimizer_steps

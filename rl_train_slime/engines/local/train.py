@@ -4,7 +4,6 @@ import os
 import shutil
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -18,75 +17,87 @@ from trl import GRPOConfig
 from rl_train_slime.engines.faults import FaultTally, describe_faults
 from rl_train_slime.engines.grading import grader_for
 from rl_train_slime.engines.local.config import grpo_settings
-from rl_train_slime.engines.local.grading import gathered, grade_together
-from rl_train_slime.engines.local.held_out import evaluate_held_out, templated
-from rl_train_slime.engines.local.plan import checkpoint_folder, saved_step
-from rl_train_slime.engines.local.trainer import FaultAwareTrainer
+from rl_train_slime.engines.local.held_out import evaluate_held_out
+from rl_train_slime.engines.local.rollout import Sampler
+from rl_train_slime.engines.local.saves import batches_drawn, position_file, saves
+from rl_train_slime.engines.local.trainer import Lesson, RolloutTrainer
+from rl_train_slime.engines.rollouts import rollout_metrics, training_reward
+from rl_train_slime.engines.saves import last_whole
 from rl_train_slime.evaluation.gaming import describe_last
-from rl_train_slime.evaluation.statistics import step_metrics
+from rl_train_slime.evaluation.saved_answers import first_groups
+from rl_train_slime.files import write_json
 from rl_train_slime.recipes import Recipe
-from rl_train_slime.rewards import Answer, Grader, GraderFault
+from rl_train_slime.rewards import Grader, GraderFault
 from rl_train_slime.rewards.catalogue import MODEL_REWARD
 from rl_train_slime.runs import RunDir
 
 
 class Session(transformers.TrainerCallback):
-    """Gives TRL its rewards, and records each step and evaluation in the run directory."""
+    """Gives TRL its rollouts, and records each step and evaluation in the run directory."""
 
     def __init__(self, run: RunDir, recipe: Recipe, grader: Grader, model: str, on_gpu: bool) -> None:
-        self.run, self.recipe, self.grader = run, recipe, grader
+        self.run, self.recipe = run, recipe
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(model, padding_side="left")
         self.tally = FaultTally.of(recipe)
+        self.start = last_whole(saves(recipe, run))
+        rows = run.rows("train")
+        self.sampler = Sampler(recipe, rows, grader, self.tally, batches_drawn(self.start) if self.start else 0)
         self.rollout: dict[str, float | None] = {}
         self.optimizer_logs: list[dict[str, float]] = []
-        self.step_started = time.monotonic()
-        self.trainer = self._build_trainer(model, on_gpu)
+        self.last_step_ended = self.rollout_started = self.rollout_ended = time.monotonic()
+        self.trainer = self._build_trainer(model, on_gpu, len(rows))
 
-    def _build_trainer(self, model: str, on_gpu: bool) -> Any:
-        rows = self.run.rows("train")
-        data = [{"prompt": row.prompt, "text": templated(self.tokenizer, row), "label": row.label} for row in rows]
+    def _build_trainer(self, model: str, on_gpu: bool, rows: int) -> Any:
         processes = int(os.environ.get("WORLD_SIZE", "1"))
         bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
         rank = self.recipe.local.lora_rank
         lora = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
         transformers.set_seed(self.recipe.run.seed)  # LoRA's weights are drawn before TRL sets its seed.
-        trainer = FaultAwareTrainer(
+        trainer = RolloutTrainer(
+            self._next_step,
+            self._save_position,
             model=model,
             processing_class=self.tokenizer,
-            reward_funcs=self.reward,
             args=GRPOConfig(**grpo_settings(self.recipe, self.run, processes=processes, on_gpu=on_gpu, bf16=bf16)),
-            train_dataset=Dataset.from_list(data),
+            train_dataset=Dataset.from_dict({"prompt": [""] * rows}),  # TRL only counts its passes by this.
             peft_config=lora if rank else None,
             callbacks=[self],
         )
         trainer.remove_callback(transformers.PrinterCallback)
         return trainer
 
-    def reward(
-        self,
-        text: list[str],
-        completion_ids: list[list[int]],
-        label: list[str],
-        log_metric: Callable[[str, float], None],
-        **_: Any,
-    ) -> list[float | None]:
-        # Decoded here because TRL's own text can leave out the thinking, which rewards look at.
-        responses = [self.tokenizer.decode(tokens) for tokens in completion_ids]
-        answers = [Answer(*parts) for parts in zip(text, responses, label, strict=True)]
-        # Gathering waits for every process, so that a slower one's generation is not timed as grading.
-        lengths = gathered([len(tokens) for tokens in completion_ids])
-        started = time.monotonic()
-        everyone = grade_together(self.grader, answers, self.tally)
-        groups = [number // self.recipe.rollout.samples for number in range(len(everyone))]
-        metrics = step_metrics(everyone, groups) | {"grading_seconds": time.monotonic() - started}
-        for name, value in metrics.items():
+    def _next_step(self) -> list[Lesson]:
+        recipe, self.rollout_started = self.recipe, time.monotonic()
+        drawn = self.sampler.rollout(self.trainer)
+        self.rollout_ended = time.monotonic()
+        kept, dropped = ([each.sampled for each in part] for part in (drawn.kept, drawn.dropped))
+        self.rollout = rollout_metrics(recipe, kept, dropped) | {"grading_seconds": drawn.grading_seconds}
+        for name, value in self.rollout.items():
             if value is not None:
-                log_metric(f"grader/{name}", value)
-        if faults := describe_faults(everyone):
-            self.trainer.accelerator.print(faults)
-        self.rollout = metrics | {"response_tokens": fmean(lengths)}
-        first = self.trainer.accelerator.process_index * len(answers)
-        return [verdict.reward for verdict in everyone[first : first + len(answers)]]
+                self.trainer._log_metric(f"grader/{name}", value)
+        if self.trainer.is_world_process_zero():
+            step = self.trainer.state.global_step // recipe.train.optimizer_steps + 1
+            self.run.save_answers("train", step, first_groups(kept, recipe.run.saved_prompts))
+            if faults := describe_faults([each.verdict for each in kept + dropped]):
+                print(faults)
+        return [
+            Lesson(
+                each.row.prompt,
+                each.token_ids,
+                training_reward(recipe, each.sampled),
+                masked=recipe.train.mask_truncated and each.sampled.truncated,
+            )
+            for each in drawn.kept
+        ]
+
+    def _save_position(self) -> None:
+        if self.trainer.is_world_process_zero():
+            file = position_file(self.run.checkpoints, self.trainer.state.global_step)
+            write_json(file, {"batches_drawn": self.sampler.batches_drawn})
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        step, partway = divmod(state.global_step, self.recipe.train.optimizer_steps)
+        control.should_save = not partway and (step % self.recipe.save_every == 0 or step == self.recipe.steps)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
         if "grad_norm" not in logs:
@@ -98,14 +109,20 @@ class Session(transformers.TrainerCallback):
         self._record_step(step)
         if step % self.recipe.eval_every == 0 and step < self.recipe.steps:
             self.evaluate(step)
-        self.optimizer_logs, self.step_started = [], time.monotonic()
+        self.optimizer_logs = []
 
     def _record_step(self, step: int) -> None:
         if not self.trainer.is_world_process_zero():
             return
-        seconds = time.monotonic() - self.step_started
+        now = time.monotonic()
+        times = {
+            "seconds": now - self.last_step_ended,
+            "rollout_seconds": self.rollout_ended - self.rollout_started,
+            "train_seconds": now - self.rollout_ended,
+        }
+        self.last_step_ended, seconds = now, now - self.rollout_started
         averages = {key: fmean(logs[key] for logs in self.optimizer_logs) for key in ("loss", "grad_norm")}
-        self.run.add_metrics({"step": step, **self.rollout, **averages, "seconds": seconds})
+        self.run.add_metrics({"step": step, **self.rollout, **averages, **times})
         reward = "none" if self.rollout["reward"] is None else f"{self.rollout['reward']:+.2f}"
         parts = "".join(f"{name} {value:+.2f}  " for name, value in self.rollout.items() if name.startswith("reward/"))
         tests = f"passed {self.rollout['status/passed']:4.0%}  no answer {self.rollout['status/no_answer']:4.0%}  "
@@ -120,17 +137,17 @@ class Session(transformers.TrainerCallback):
             return
         rows = self.run.rows("eval")
         self.trainer.accelerator.print(f"Evaluating on {len(rows)} held-out problems...")
-        result = evaluate_held_out(self.trainer, self.recipe, rows, step, self.tally)
+        result, answers = evaluate_held_out(self.trainer, self.recipe, rows, step, self.tally)
         if self.trainer.is_world_process_zero():
+            self.run.save_answers("eval", step, answers)
             self.run.add_evaluation(result)
             print(describe_last(self.run.evaluations()))
 
     def train(self) -> None:
-        start = saved_step(self.recipe, self.run)
+        start, resume = (self.start.step, str(self.start.folder)) if self.start else (0, None)
         if start == 0:
             self.evaluate(0)
-        self.step_started = time.monotonic()
-        resume = str(checkpoint_folder(self.recipe, self.run, start)) if start else None
+        self.last_step_ended = time.monotonic()
         if start < self.recipe.steps:
             self.trainer.train(resume_from_checkpoint=resume)
         else:

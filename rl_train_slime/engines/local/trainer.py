@@ -1,13 +1,17 @@
-"""TRL's trainer, with answers that have no reward left out of the whole loss.
+"""TRL's trainer, on rollouts that we draw, with answers that have no reward left out of the whole loss.
 
 TRL keeps such an answer out of its group's mean and standard deviation. Its tokens would still count in the KL and
 entropy terms, and the answer itself in the number that the loss is divided by.
 """
 
 import logging
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from trl import GRPOTrainer
+
+Item = TypeVar("Item")
 
 # This warning prints the answer's prompt, tests and tokens, but not the cause, which we report.
 logging.getLogger(GRPOTrainer.__module__).addFilter(
@@ -15,26 +19,68 @@ logging.getLogger(GRPOTrainer.__module__).addFilter(
 )
 
 
-class FaultAwareTrainer(GRPOTrainer):
+@dataclass(frozen=True)
+class Lesson:
+    prompt: Any
+    token_ids: list[int]
+    reward: float | None
+    masked: bool
+    """It counts in its group's baseline and in the number of answers, but has no loss."""
+
+    @property
+    def has_loss(self) -> bool:
+        return self.reward is not None and not self.masked
+
+
+def reward(given_reward: list[float | None], **_: Any) -> list[float | None]:
+    return given_reward
+
+
+class RolloutTrainer(GRPOTrainer):
     entropy_coef: float
 
-    def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Any:
-        rewards = super()._calculate_rewards(*args, **kwargs)
-        self._graded = ~rewards.isnan().all(dim=1)  # For every process's answers, in rank order.
-        return rewards
+    def __init__(self, next_step: Callable[[], list[Lesson]], before_save: Callable[[], None], **settings: Any) -> None:
+        """`next_step` gives every process's answers, in rank order."""
+        super().__init__(reward_funcs=reward, **settings)
+        self._next_step, self._before_save = next_step, before_save
+        self._lessons: list[Lesson] = []
 
-    def _generate_and_score_completions(self, inputs: Any) -> Any:
+    def share_of(self, items: list[Item]) -> list[Item]:
+        size = len(items) // self.accelerator.num_processes
+        return items[self.accelerator.process_index * size :][:size]
+
+    def sample(self, prompts: list[Any]) -> list[list[int]]:
+        return list(super()._generate_single_turn(*self._tokenize_prompts(prompts), self.num_generations)[0])
+
+    def _generate_single_turn(self, *_: Any, **__: Any) -> Any:
+        return [lesson.token_ids for lesson in self.share_of(self._lessons)], None, None
+
+    def _generate_and_score_completions(self, _: Any) -> Any:
+        self._lessons = self._next_step()
+        mine = self.share_of(self._lessons)
+        inputs = [{"prompt": lesson.prompt, "given_reward": lesson.reward} for lesson in mine]
         batch = super()._generate_and_score_completions(inputs)
-        mine = self._graded.view(self.accelerator.num_processes, -1)[self.accelerator.process_index]
-        batch["completion_mask"] = batch["completion_mask"] * mine.unsqueeze(1)
+        mask = batch["completion_mask"]
+        batch["completion_mask"] = mask * mask.new_tensor([lesson.has_loss for lesson in mine]).unsqueeze(1)
+        batch["num_items_in_batch"] = self.accelerator.gather(batch["completion_mask"].sum()).sum()
         return batch
 
     def _compute_loss(self, model: Any, inputs: Any) -> Any:
+        mask = inputs["completion_mask"]
+        if self.loss_type == "dapo":
+            micro_batches = self.accelerator.num_processes * self.args.steps_per_generation
+            share, scale = mask.sum() * micro_batches / inputs["num_items_in_batch"].clamp(min=1), 1.0
+        else:
+            graded = sum(lesson.reward is not None for lesson in self._lessons)
+            share, scale = mask.any(dim=1).float().mean(), len(self._lessons) / max(1, graded)
         # TRL's entropy bonus is a mean over the tokens that are left, so a micro-batch with fewer must weigh less.
         coefficient = self.entropy_coef
-        self.entropy_coef *= inputs["completion_mask"].any(dim=1).float().mean().item()
+        self.entropy_coef *= share.item()
         try:
-            loss = super()._compute_loss(model, inputs)
+            return super()._compute_loss(model, inputs) * scale
         finally:
             self.entropy_coef = coefficient
-        return loss * (len(self._graded) / max(1, int(self._graded.sum())))
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        self._before_save()
+        super()._save_checkpoint(model, trial)

@@ -3,7 +3,7 @@
 import shlex
 from pathlib import Path
 
-from rl_train_slime.checkpoints.locations import TRACKER, latest_iteration
+from rl_train_slime.checkpoints.locations import latest_iteration
 from rl_train_slime.errors import UserError
 from rl_train_slime.models.architecture import Architecture
 from rl_train_slime.models.source import ModelSource
@@ -45,15 +45,7 @@ def converted_note(converted: Path, model: ModelSource) -> str:
     return note
 
 
-def saved_step(recipe: Recipe, run: RunDir) -> int:
-    """How many steps the run's last checkpoint holds."""
-    if not (run.checkpoints / TRACKER).exists():
-        return 0
-    iteration = latest_iteration(run.checkpoints)
-    position = run.checkpoints / "rollout" / f"global_dataset_state_dict_{iteration}.pt"
-    if iteration is None or not position.is_file():
-        raise UserError(
-            f"The last checkpoint has no {position}, so slime would go through the data from its start again. "
-            f"Write an earlier saved iteration into {run.checkpoints / TRACKER}, or choose another run.dir."
-        )
-    return iteration + 1
+def evaluation_is_owed(recipe: Recipe, run: RunDir, step: int) -> bool:
+    """slime evaluates after it saves, so a run may stop between the two."""
+    due = recipe.data.eval is not None and step % recipe.eval_every == 0
+    return due and all(result.step != step for result in run.evaluations())

@@ -1,11 +1,13 @@
 """A recipe in slime's terms."""
 
 import os
+from dataclasses import replace
 
-from rl_train_slime.engines.slime import exclusion
-from rl_train_slime.engines.slime.checkpoints import converted_checkpoint, saved_step
+from rl_train_slime.engines.slime import exclusion, trainer_hooks
+from rl_train_slime.engines.slime.checkpoints import converted_checkpoint, evaluation_is_owed
 from rl_train_slime.engines.slime.cluster import cluster_flags
 from rl_train_slime.engines.slime.flag_table import Flag
+from rl_train_slime.engines.slime.options import ROLLOUT_FUNCTION, option_flags
 from rl_train_slime.models.architecture import Architecture
 from rl_train_slime.models.megatron_flags import model_flags
 from rl_train_slime.recipes import Recipe
@@ -18,24 +20,37 @@ EVALUATION_NAME = "held_out"
 MODEL_CONFIG = "the model's config.json"
 
 
-def recipe_flags(recipe: Recipe, architecture: Architecture, model_folder: str) -> dict[str, Flag]:
+def recipe_flags(recipe: Recipe, architecture: Architecture, model_folder: str, step: int) -> dict[str, Flag]:
+    """`step` is that of the checkpoint to go on from, or 0."""
     described = model_flags(architecture, recipe.parallel.tp)
-    return {
+    flags = {
         **cluster_flags(recipe),
         **{name: Flag(value, MODEL_CONFIG) for name, value in described.items()},
         # Megatron's fused kernel has no interleaved form.
         "no-rope-fusion": Flag(architecture.family.interleaved_rotary),
-        **_checkpoints(recipe, model_folder),
+        **_checkpoints(recipe, model_folder, resuming=step > 0),
         **_rollout(recipe),
         **_evaluation(recipe),
         **_training(recipe),
         **_tracking(recipe),
+        **option_flags(recipe),
     }
+    if step and evaluation_is_owed(recipe, RunDir(recipe.run_dir), step):
+        flags |= _catching_up(recipe, step, flags)
+    return flags
 
 
-def _checkpoints(recipe: Recipe, model_folder: str) -> dict[str, Flag]:
+def _catching_up(recipe: Recipe, step: int, flags: dict[str, Flag]) -> dict[str, Flag]:
+    if step < recipe.steps:
+        return {
+            "rollout-function-path": replace(flags.get("rollout-function-path", Flag(False)), value=ROLLOUT_FUNCTION)
+        }
+    # With no rollouts slime only evaluates, but Megatron still wants a schedule of some length.
+    return {"num-rollout": Flag(0, "train.steps"), "lr-decay-iters": Flag(step * recipe.train.optimizer_steps)}
+
+
+def _checkpoints(recipe: Recipe, model_folder: str, *, resuming: bool) -> dict[str, Flag]:
     run = RunDir(recipe.run_dir)
-    resuming = saved_step(recipe, run) > 0
     return {
         "hf-checkpoint": Flag(model_folder, "model.path"),
         "ref-load": Flag(str(converted_checkpoint(recipe) or model_folder), "model.converted"),
@@ -122,7 +137,7 @@ def _tracking(recipe: Recipe) -> dict[str, Flag]:
     return {
         "custom-rollout-log-function-path": Flag(f"{HOOKS}.record_rollout", "run.dir"),
         "custom-eval-rollout-log-function-path": Flag(f"{HOOKS}.record_evaluation", "run.dir"),
-        "custom-megatron-init-path": Flag(f"{HOOKS}.watch_trainer"),
+        "custom-megatron-init-path": Flag(trainer_hooks.PUBLIC_NAME),
         "use-wandb": Flag(wandb),
         "wandb-project": Flag(wandb and recipe.run.wandb_project, "run.wandb_project"),
         "wandb-group": Flag(wandb and recipe.run_dir.name),

@@ -2,60 +2,54 @@
 
 import functools
 import gc
-import json
 import logging
 import os
 import time
-from collections import defaultdict
-from pathlib import Path
-from statistics import fmean
+from dataclasses import dataclass
 from typing import Any
 
 from rl_train_slime.engines.faults import FaultTally
 from rl_train_slime.engines.grading import grader_for
-from rl_train_slime.engines.slime import exclusion
-from rl_train_slime.engines.slime.samples import answer_of, grading_times, note, verdict_of
+from rl_train_slime.engines.rollouts import rollout_metrics
+from rl_train_slime.engines.slime import exclusion, trainer_hooks
+from rl_train_slime.engines.slime.context import this_recipe, this_run
+from rl_train_slime.engines.slime.samples import answer_of, as_sampled, grading_times, note, verdict_of
+from rl_train_slime.engines.slime.sampling import take_dropped
 from rl_train_slime.evaluation.gaming import describe_last
-from rl_train_slime.evaluation.statistics import evaluate, step_metrics, with_model_reward
+from rl_train_slime.evaluation.saved_answers import Sampled, first_groups
+from rl_train_slime.evaluation.statistics import evaluate, with_model_reward
 from rl_train_slime.files import write_json
-from rl_train_slime.recipes import Recipe
 from rl_train_slime.rewards import Grader, GraderFault, Status, Verdict
 from rl_train_slime.rewards.catalogue import MODEL_REWARD
 from rl_train_slime.rewards.mix import parts_of
-from rl_train_slime.runs import RUN_DIR_VARIABLE, RunDir
+from rl_train_slime.runs import RUN_DIR_VARIABLE
 from rl_train_slime.sandbox import Limits
 
 PASS_RATE_NAME = "held_out_pass_rate"
-TRAINER_METRICS = {
-    "train/loss": "loss",
-    "train/grad_norm": "grad_norm",
-    "train/train_rollout_logprob_abs_diff": "logprob_gap",
-}
-
-# slime gives the evaluation before training and the one after the first step the same rollout id.
-_steps_done = 0
 
 
-def _run() -> RunDir:
-    return RunDir(Path(os.environ[RUN_DIR_VARIABLE]))
+@dataclass
+class Progress:
+    steps_done: int = 0
+    """slime gives the evaluation before training and the one after the first step the same rollout id."""
+    borrowed_seconds: float = 0.0
+    """Time that an evaluation took inside the current rollout."""
 
 
-@functools.cache
-def _recipe() -> Recipe:
-    return _run().read_recipe()
+progress = Progress()
 
 
 @functools.cache
 def _grader(reward: str, thinking: bool = False) -> Grader:
     gc.freeze()  # A burst of samples sets off a full collection, which would walk every import on slime's event loop.
     if RUN_DIR_VARIABLE in os.environ:
-        return grader_for(_recipe(), reward)
+        return grader_for(this_recipe(), reward)
     return Grader(reward, Limits(), require_thinking=thinking)  # Someone's own launcher named our reward.
 
 
 @functools.cache
 def _tally() -> FaultTally:
-    return FaultTally.of(_recipe()) if RUN_DIR_VARIABLE in os.environ else FaultTally()
+    return FaultTally.of(this_recipe()) if RUN_DIR_VARIABLE in os.environ else FaultTally()
 
 
 def _count(verdicts: list[Verdict], args: Any, *, trained_on: bool) -> None:
@@ -67,7 +61,7 @@ def _count(verdicts: list[Verdict], args: Any, *, trained_on: bool) -> None:
             _tally().add(verdict)
     except GraderFault as fault:
         if RUN_DIR_VARIABLE in os.environ:
-            _run().note_stop(str(fault))
+            this_run().note_stop(str(fault))
         raise
 
 
@@ -85,33 +79,36 @@ async def score(reward: str, args: Any, sample: Any, *, thinking: bool = False) 
 
 
 async def recipe_rm(args: Any, sample: Any, **kwargs: Any) -> float | list[float]:
-    return await score(_recipe().reward, args, sample)
-
-
-def _pending_file(step: int) -> Path:
-    return _run().path / f".rollout-{step}.json"
+    return await score(this_recipe().reward, args, sample)
 
 
 def record_rollout(rollout_id: int, args: Any, samples: list[Any], extra_metrics: Any, rollout_time: float) -> bool:
     """Leave the rollout's figures for the trainer, which writes the step's row once it has trained on them."""
-    global _steps_done
-    _steps_done = rollout_id + 1
-    metrics = step_metrics([verdict_of(sample) for sample in samples], [sample.group_index for sample in samples])
-    metrics |= grading_times(samples)
+    step = progress.steps_done = rollout_id + 1
+    recipe, dropped = this_recipe(), take_dropped()
+    kept = _by_prompt(samples)
+    metrics = rollout_metrics(recipe, kept, _by_prompt(dropped)) | grading_times([*samples, *dropped])
     if isinstance(extra_metrics, dict):
         # slime plots what is under rollout/ against the step.
         extra_metrics.update({f"rollout/grader/{name}": value for name, value in metrics.items() if value is not None})
-    tokens = fmean(sample.response_length for sample in samples)
-    row = {"step": _steps_done, **metrics, "response_tokens": tokens, "rollout_seconds": rollout_time}
-    if args.custom_megatron_init_path == f"{__name__}.watch_trainer" and not args.debug_rollout_only:
-        write_json(_pending_file(_steps_done), row)
+    this_run().save_answers("train", step, first_groups(kept, recipe.run.saved_prompts))
+    row = {"step": step, **metrics, "rollout_seconds": rollout_time - progress.borrowed_seconds}
+    progress.borrowed_seconds = 0.0
+    if args.custom_megatron_init_path == trainer_hooks.PUBLIC_NAME and not args.debug_rollout_only:
+        write_json(trainer_hooks.pending_file(step), row)
     else:
-        _run().add_metrics(row)
+        this_run().add_metrics(row)
     return False  # slime still logs its own figures.
 
 
+def _by_prompt(samples: list[Any]) -> list[Sampled]:
+    return [as_sampled(sample, sample.group_index, verdict_of(sample)) for sample in samples]
+
+
 def record_evaluation(rollout_id: int, args: Any, data: dict[str, Any], extra_metrics: Any) -> bool:
-    recipe = _recipe()
+    recipe = this_recipe()
+    # A launch without rollouts makes up the last evaluation. The asynchronous loop is a rollout ahead of its weights.
+    step = recipe.steps if args.num_rollout == 0 else min(progress.steps_done, rollout_id + 1)
     samples = [sample for dataset in data.values() for sample in dataset["samples"]]
     verdicts = rewarded = [verdict_of(sample) for sample in samples]
     if recipe.eval_reward != recipe.reward:
@@ -119,37 +116,15 @@ def record_evaluation(rollout_id: int, args: Any, data: dict[str, Any], extra_me
         for verdict in _grader(recipe.eval_reward).stream(map(answer_of, samples)):
             _count([verdict], args, trained_on=False)
             verdicts.append(verdict)
-    result = evaluate(_steps_done, verdicts, [str(sample.metadata.get("family", sample.prompt)) for sample in samples])
+    result = evaluate(step, verdicts, [str(sample.metadata.get("family", sample.prompt)) for sample in samples])
     if MODEL_REWARD in parts_of(recipe.reward):
         result = with_model_reward(result, verdicts, rewarded)
-    _run().add_evaluation(result)
-    logging.getLogger(__name__).info(describe_last(_run().evaluations()))
+    sampled = (as_sampled(each, str(each.prompt), verdict) for each, verdict in zip(samples, verdicts, strict=True))
+    this_run().save_answers("eval", step, first_groups(sampled, recipe.eval.saved_prompts))
+    this_run().add_evaluation(result)
+    logging.getLogger(__name__).info(describe_last(this_run().evaluations()))
     if result.pass_rate is not None:
         # slime plots the mean reward of each entry, so this one puts the pass rate beside the training reward.
         passes = [result.pass_rate if each.reward is None else float(each.status is Status.PASSED) for each in verdicts]
         data[PASS_RATE_NAME] = {"rewards": passes}
     return exclusion.log_evaluation(rollout_id, args, data, extra_metrics)
-
-
-def watch_trainer(args: Any) -> None:
-    """slime has no hook after an optimizer step, so we listen to the function that it logs each one with."""
-    from slime.backends.megatron_utils import model
-
-    log = model.logging_utils.log
-    seen: dict[str, list[float]] = defaultdict(list)
-
-    def log_and_record(args: Any, metrics: dict[str, Any], step_key: str) -> None:
-        log(args, metrics, step_key=step_key)
-        if "train/grad_norm" not in metrics:
-            return
-        for theirs, ours in TRAINER_METRICS.items():
-            if theirs in metrics:
-                seen[ours].append(float(metrics[theirs]))
-        step, partway = divmod(metrics["train/step"] + 1, args.num_steps_per_rollout)
-        if not partway and _pending_file(step).exists():
-            row = json.loads(_pending_file(step).read_text(encoding="utf-8"))
-            _run().add_metrics(row | {name: fmean(values) for name, values in seen.items()})
-            _pending_file(step).unlink()
-            seen.clear()
-
-    model.logging_utils.log = log_and_record

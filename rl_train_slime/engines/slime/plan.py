@@ -7,57 +7,61 @@ from rl_train_slime.engines.slime.checkpoints import (
     converted_checkpoint,
     converted_note,
     converted_problems,
-    saved_step,
 )
 from rl_train_slime.engines.slime.cluster import cluster_notes, ray_cluster
 from rl_train_slime.engines.slime.environment import trainer_variables
 from rl_train_slime.engines.slime.flag_table import FlagTable, flag_problems, recorded_table, render
 from rl_train_slime.engines.slime.flags import recipe_flags
+from rl_train_slime.engines.slime.options import option_notes, option_problems
 from rl_train_slime.engines.slime.passthrough import merge
+from rl_train_slime.engines.slime.saves import saved_step
 from rl_train_slime.errors import UserError
 from rl_train_slime.models.architecture import read_architecture
 from rl_train_slime.models.source import ModelSource
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.recipes.schema import FlagValue
-from rl_train_slime.runs import RunDir
 
 
 def problems(recipe: Recipe, model: ModelSource, table: FlagTable | None = None) -> list[str]:
     """All that is wrong with the launch, whatever the machine."""
     table = table or recorded_table()
-    found = layout.gpu_problems(recipe)
+    found = layout.gpu_problems(recipe) + option_problems(recipe)
     try:
         architecture = read_architecture(model.config, model.name)
         found += layout.model_problems(recipe, architecture) + converted_problems(recipe, model, architecture)
-        flags, refused = _flags(recipe, model, table)
+        flags, refused = _flags(recipe, model, table, saved_step(recipe))
     except UserError as error:
         return [*found, str(error)]
     if _resume_samples_reference(recipe) and "load" in flags:
         found.append(
-            "slime would sample the first rollout of this resumed run from the reference model, because it has a "
-            "KL term and is not colocated. Start a new run in another run.dir."
+            "slime would sample the first rollout of this resumed run from the reference model, because "
+            "slime.custom-megatron-init-path replaces the function that prevents it. Leave that flag out."
         )
     return found + refused + flag_problems(flags, table)
 
 
 def make_plan(recipe: Recipe, model: ModelSource, python: str) -> Plan:
-    flags, _ = _flags(recipe, model, recorded_table())
+    step = saved_step(recipe)
+    flags, _ = _flags(recipe, model, recorded_table(), step)
+    # Only the plain loop can evaluate without training.
+    loop = "train_async.py" if recipe.train.asynchronous and step < recipe.steps else "train.py"
     return Plan(
-        argv=[python, str(slime_home() / "train.py"), *render(flags)],
+        argv=[python, str(slime_home() / loop), *render(flags)],
         env=trainer_variables(recipe),
         ray=ray_cluster(recipe, python),
         run_dir=str(recipe.run_dir),
-        notes=_notes(recipe, model),
+        notes=_notes(recipe, model, step),
     )
 
 
-def _flags(recipe: Recipe, model: ModelSource, table: FlagTable) -> tuple[dict[str, FlagValue], list[str]]:
-    return merge(recipe_flags(recipe, read_architecture(model.config, model.name), model.location), recipe, table)
+def _flags(recipe: Recipe, model: ModelSource, table: FlagTable, step: int) -> tuple[dict[str, FlagValue], list[str]]:
+    ours = recipe_flags(recipe, read_architecture(model.config, model.name), model.location, step)
+    return merge(ours, recipe, table)
 
 
 def _resume_samples_reference(recipe: Recipe) -> bool:
     has_reference = recipe.train.kl_coef > 0 or recipe.slime.get("kl-coef", 0) not in (0, "0", "0.0")
-    return has_reference and not recipe.gpus.colocate
+    return has_reference and not recipe.gpus.colocate and "custom-megatron-init-path" in recipe.slime
 
 
 def _flag_that_stops_at_a_fault(recipe: Recipe) -> str | None:
@@ -67,14 +71,14 @@ def _flag_that_stops_at_a_fault(recipe: Recipe) -> str | None:
     return next((flag for flag in replacements if flag in recipe.slime), None)
 
 
-def _notes(recipe: Recipe, model: ModelSource) -> list[str]:
+def _notes(recipe: Recipe, model: ModelSource, step: int) -> list[str]:
     notes = []
     if model.folder is None:
         notes.append(
             f"{model.name} is not downloaded, so its model flags come from recorded architecture values. "
             "A launch downloads it and reads its own config.json."
         )
-    if step := saved_step(recipe, RunDir(recipe.run_dir)):
+    if step:
         notes.append(f"Resumes from its checkpoint after step {step}.")
     elif converted := converted_checkpoint(recipe):
         notes.append(converted_note(converted, model))
@@ -86,7 +90,7 @@ def _notes(recipe: Recipe, model: ModelSource) -> list[str]:
     if recipe.parallel.tokens_per_gpu * recipe.parallel.cp <= recipe.rollout.max_tokens:
         notes.append("The longest answers exceed parallel.tokens_per_gpu x parallel.cp, and may run out of memory.")
     if _resume_samples_reference(recipe):
-        notes.append("With a KL term and no colocation, this run cannot be resumed once it stops.")
+        notes.append("With a KL term and your own custom-megatron-init-path, this run cannot be resumed.")
     if flag := _flag_that_stops_at_a_fault(recipe):
         notes.append(f"With slime.{flag}, one answer that the grader fails on may stop the run. See docs/slime.md.")
-    return notes + cluster_notes(recipe)
+    return notes + option_notes(recipe) + cluster_notes(recipe)

@@ -31,10 +31,12 @@ def train(run, model):
     with grader_for(recipe, "__main__:reward") as grader:
         session = Observed(run, recipe, grader, model, on_gpu=False)
         trainer = session.trainer
+        end = session.tokenizer.eos_token_id
+        answers = [([end if token < 0 else token for token in tokens], value) for tokens, value in answers]
         REWARDS.update({session.tokenizer.decode(tokens): value for tokens, value in answers})
         share = len(answers) // trainer.accelerator.num_processes
         mine = answers[trainer.accelerator.process_index * share :][:share]
-        trainer._generate_single_turn = lambda *_: ([tokens for tokens, _ in mine], None, None)
+        trainer.sample = lambda _: [tokens for tokens, _ in mine]
         trainer.args.max_grad_norm = 1e9  # Clipping would hide a wrong divisor.
         with torch.no_grad():  # The KL term has no gradient while the policy equals its reference.
             for weight in trainer.model.parameters():

@@ -1,4 +1,4 @@
-"""Real TRL on the CPU, with a grader that fails."""
+"""Real TRL on the CPU, with a grader that fails, and with the options that change the loss."""
 
 import json
 import sys
@@ -25,6 +25,18 @@ GROUPS = {
     "equal": [[A, A], [D, D]],
     "nothing": [[SHORT, LONG], [LONG, SHORT]],
 }
+END = -1  # Stands for the model's end token. An answer without it is truncated.
+ENDED, WORDY = ([10, END], 1), ([*range(50, 60), END], 0)
+TOKEN_LOSS, MASKING = "train.token_loss=true", "train.mask_truncated=true"
+OPTIONS = {
+    "tokens, faulty": (GROUPS["faulty"], [TOKEN_LOSS]),
+    "uneven": ([[ENDED, WORDY]], []),
+    "uneven tokens": ([[ENDED, WORDY]], [TOKEN_LOSS]),
+    "uneven tokens, apart": ([[ENDED, WORDY]], [TOKEN_LOSS, "local.micro_batch=1"]),
+    "uneven, masking": ([[ENDED, WORDY]], [MASKING]),
+    "all masked": (GROUPS["clean"], [MASKING]),
+    "penalised": ([[ENDED, (WORDY[0], 1)]], ["train.overlong_penalty=1", "rollout.max_tokens=11"]),
+}
 BROKEN_REWARD = """
 import os
 def score(prompt, response, label):
@@ -34,12 +46,12 @@ def score(prompt, response, label):
 """
 
 
-def prepare(folder, model, groups):
+def prepare(folder, model, groups, options=()):
     sizes = [f"rollout.prompts={len(groups)}", f"rollout.samples={len(groups[0])}", "local.micro_batch=4"]
     terms = ["train.kl_coef=0.5", "train.entropy_coef=0.5"]
     others = ["train.steps=1", "data.eval=", "data.shuffle=false", "sandbox.workers=16"]
     run_dir = RunDir(folder)
-    run_dir.write_recipe(load_recipe("quickstart", [f"model.path={model}", *sizes, *terms, *others]))
+    run_dir.write_recipe(load_recipe("quickstart", [f"model.path={model}", *sizes, *terms, *others, *options]))
     rows = zip(read_rows("bundled:train"), groups, strict=False)
     run_dir.stage("train", [Row(row.prompt, json.dumps(group), {}) for row, group in rows])
     return folder
@@ -61,6 +73,7 @@ def assert_same_step(step, expected):
 @pytest.fixture(scope="module")
 def steps(tiny_model, tmp_path_factory):
     folders = {name: prepare(tmp_path_factory.mktemp("step"), tiny_model, groups) for name, groups in GROUPS.items()}
+    folders |= {name: prepare(tmp_path_factory.mktemp("step"), tiny_model, *case) for name, case in OPTIONS.items()}
     succeeded(run(sys.executable, ONE_STEP, tiny_model, *folders.values()))
     return {name: seen_in(folder) for name, folder in folders.items()}
 
@@ -77,6 +90,25 @@ def test_a_step_with_faults_is_the_step_without_those_answers(steps, name):
     assert steps["clean"]["log"]["kl"] > 0.01
     assert all(steps["clean"]["advantages"])
     assert_same_step(steps[name], steps["clean"])
+
+
+def test_a_token_loss_differs_only_where_lengths_do_whatever_the_micro_batches(steps):
+    assert_same_step(steps["tokens, faulty"], steps["clean"])
+    assert_same_step(steps["uneven tokens, apart"], steps["uneven tokens"])
+    by_token, by_answer = steps["uneven tokens"]["gradient"], steps["uneven"]["gradient"]
+    assert (by_token - by_answer).norm() > 0.1 * by_answer.norm()
+
+
+def test_only_truncated_answers_are_masked(steps):
+    assert_same_step(steps["uneven, masking"], steps["uneven"])
+    assert not steps["all masked"]["gradient"].any()
+    assert steps["all masked"]["advantages"] == steps["clean"]["advantages"]
+    assert (steps["all masked"]["row"]["truncated"], steps["uneven"]["row"]["truncated"]) == (1, 0)
+
+
+def test_a_penalty_trains_like_a_lower_reward(steps):
+    assert steps["penalised"]["gradient"].equal(steps["uneven"]["gradient"])
+    assert [steps["penalised"]["row"][key] for key in ("reward", "length_penalty", "no_signal")] == [1, 0.5, 0]
 
 
 def test_the_only_graded_answer_of_a_group_counts_like_a_group_of_equals(steps):

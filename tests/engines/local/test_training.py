@@ -49,34 +49,6 @@ def test_a_curriculum_is_trained_in_its_order(tiny_model, monkeypatch):
     assert levels_of_each_step() == TWO_PROMPTS_A_STEP
 
 
-def test_a_resumed_run_ends_like_an_unbroken_one(tiny_model, tmp_path):
-    settings = [f"model.path={tiny_model}", "data.eval=", "train.optimizer_steps=2", "train.lr_schedule=constant"]
-    command = [
-        *RL_TRAIN,
-        "run",
-        "quickstart",
-        *settings,
-        "train.lr=1e-3",
-        "train.save_every=1",
-        "train.steps=3",
-        "run.dir=r",
-    ]
-    succeeded(run(*command))
-    unbroken, unbroken_rows = weights("r/model"), read_jsonl("r/metrics.jsonl")
-    assert "already finished" in succeeded(run(*command)).stdout
-
-    (tmp_path / "r/summary.json").unlink()
-    (tmp_path / "r/checkpoints/checkpoint-6/trainer_state.json").unlink()
-    assert "Training steps 3 to 3" in succeeded(run(*command)).stdout
-    assert [row["reward"] for row in read_jsonl("r/metrics.jsonl")] == [row["reward"] for row in unbroken_rows]
-    assert all(tensor.equal(unbroken[name]) for name, tensor in weights("r/model").items())
-
-    (tmp_path / "r/summary.json").unlink()
-    succeeded(run(*command))
-    assert len(read_jsonl("r/metrics.jsonl")) == 3
-    assert all(tensor.equal(unbroken[name]) for name, tensor in weights("r/model").items())
-
-
 def test_lora_with_a_kl_term_and_wandb_and_its_export(tiny_model, monkeypatch, tmp_path):
     import peft
     import torch

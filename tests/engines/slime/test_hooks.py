@@ -6,7 +6,7 @@ import code_reward_kodcode
 import code_reward_oci
 import pytest
 
-from rl_train_slime.engines.slime import exclusion, hooks
+from rl_train_slime.engines.slime import exclusion, hooks, sampling
 from rl_train_slime.engines.slime.samples import grading_times, note
 from rl_train_slime.recipes import load_recipe
 from rl_train_slime.rewards import GraderFault, Status, Verdict
@@ -19,6 +19,7 @@ BROKEN = "label on which the grader fails"
 
 class Sample(SimpleNamespace):
     remove_sample = False
+    status = SimpleNamespace(name="COMPLETED")
 
     def get_reward_value(self, args):
         return self.reward
@@ -36,6 +37,7 @@ def slime_args(**changes):
         "rewards_normalization": True,
         "grpo_std_normalization": True,
         "normalize_advantages": False,
+        "num_rollout": 3,
     }
     return SimpleNamespace(**defaults | changes)
 
@@ -68,12 +70,12 @@ def graded(function, samples, args=None):
 
 @pytest.fixture(autouse=True)
 def fresh_process(monkeypatch):
-    monkeypatch.setattr(hooks, "_steps_done", 0)
+    monkeypatch.setattr(hooks, "progress", hooks.Progress())
     graders = []
     make = hooks._grader.__wrapped__
     monkeypatch.setattr(hooks, "_grader", lambda *args: graders.append(make(*args)) or graders[-1])
     yield
-    hooks._recipe.cache_clear()
+    hooks.this_recipe.cache_clear()
     hooks._tally.cache_clear()
     for grader in graders:
         grader.close()
@@ -191,7 +193,7 @@ def test_a_fault_lowers_neither_our_pass_rate_nor_slimes_mean(start_run, failing
     samples[0].label = PYTEST_LABEL if eval_reward == "kodcode" else samples[0].label
     graded(code_reward_kodcode.tests_rm, samples, slime_args())
     data = {"held_out": {"samples": samples, "rewards": [1, exclusion.PLACEHOLDER]}}
-    hooks.record_evaluation(0, None, data, None)
+    hooks.record_evaluation(0, slime_args(), data, None)
     assert [(result.pass_rate, result.errors) for result in run.evaluations()] == [(1, 1)]
     assert data["held_out"]["rewards"] == [1, 1]
 
@@ -215,9 +217,9 @@ def test_steps_and_evaluations_are_recorded(start_run):
     run = start_run()
     samples = graded(code_reward_kodcode.tests_rm, [sample("return x"), sample("return 0")])
     for_wandb = {}
-    assert hooks.record_evaluation(0, None, {"held_out": {"samples": samples}}, None) is False
+    assert hooks.record_evaluation(0, slime_args(), {"held_out": {"samples": samples}}, None) is False
     assert hooks.record_rollout(0, WITHOUT_TRAINER_HOOK, samples, for_wandb, 1.5) is False
-    hooks.record_evaluation(0, None, {"held_out": {"samples": samples[:1]}}, None)
+    hooks.record_evaluation(0, slime_args(), {"held_out": {"samples": samples[:1]}}, None)
     assert [(result.step, result.pass_rate) for result in run.evaluations()] == [(0, 0.5), (1, 1.0)]
     assert [(row["step"], row["reward"]) for row in run.metrics()] == [(1, 0.5)]
     assert for_wandb["rollout/grader/status/passed"] == 0.5
@@ -229,5 +231,46 @@ def test_the_pass_rate_comes_from_tests_whatever_the_training_reward(start_run, 
     monkeypatch.syspath_prepend(tmp_path)
     run = start_run("reward=flatterer:score", "eval.reward=kodcode")
     samples = graded(hooks.recipe_rm, [sample("return x"), sample("return 0")])
-    hooks.record_evaluation(0, None, {"held_out": {"samples": samples}}, None)
+    hooks.record_evaluation(0, slime_args(), {"held_out": {"samples": samples}}, None)
     assert run.evaluations()[0].pass_rate == 0.5
+
+
+def test_dynamic_sampling_drops_level_groups_up_to_its_cap_and_still_counts_them(start_run):
+    run = start_run("rollout.dynamic_sampling=true", "rollout.prompts=2", "rollout.max_retries=1")
+    for step in (1, 2):
+        _, samples = groups_with([1, 1], [0, 1], [None, 1], [1, 1])
+        groups = [samples[start : start + 2] for start in range(0, 8, 2)]
+        assert [sampling.keep_group(None, group) for group in groups] == [False, True, False, True]
+        hooks.record_rollout(step - 1, WITHOUT_TRAINER_HOOK, groups[1] + groups[3], {}, 1.5)
+        row = run.metrics()[-1]
+        assert (row["dropped_groups"], row["no_signal"], row["reward"], row["faults"]) == (2, 0.75, 6 / 7, 1)
+        assert [(each.group, each.reward) for each in run.answers("train", step)] == [(0, 0), (0, 1), (1, 1), (1, 1)]
+
+
+def test_long_answers_are_penalised_and_masked_but_keep_their_own_reward_in_the_record(start_run):
+    run = start_run("train.overlong_penalty=1", "train.mask_truncated=true", "rollout.max_tokens=100")
+    args, samples = groups_with([1, 1, 1])
+    samples[1].response_length, samples[2].response_length = 90, 100
+    samples[2].status = SimpleNamespace(name="TRUNCATED")
+    sampling.treat_long_answers(args, [samples])
+    hooks.record_rollout(0, WITHOUT_TRAINER_HOOK, samples, {}, 1.5)
+    assert exclusion.post_process_rewards(args, samples) == ([1, 0.5, 0], pytest.approx([1, 0, -1], abs=1e-4))
+    assert [each.remove_sample for each in samples] == [False, False, True]
+    assert [run.metrics()[0][key] for key in ("reward", "length_penalty", "truncated", "no_signal")] == [
+        1,
+        0.5,
+        1 / 3,
+        0,
+    ]
+
+
+def test_an_evaluation_is_of_the_weights_step_while_the_rollouts_run_ahead(start_run):
+    run = start_run("eval.saved_prompts=1")
+    samples = graded(code_reward_kodcode.tests_rm, [sample("return 0"), sample("return x")])
+    hooks.record_rollout(2, WITHOUT_TRAINER_HOOK, samples, {}, 1.5)
+    hooks.record_evaluation(1, slime_args(), {"held_out": {"samples": samples}}, None)
+    assert [result.step for result in run.evaluations()] == [2]
+    [saved] = run.answers("eval", 2)
+    assert (saved.status, saved.tests_total, saved.response) == ("failed", 2, samples[0].response)
+    run.rewind(2)
+    assert (run.steps_with_answers("train"), run.steps_with_answers("eval")) == ([], [2])

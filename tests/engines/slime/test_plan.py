@@ -192,20 +192,21 @@ class TestTraps:
         write_megatron_checkpoint(tmp_path / "r/checkpoints", 4)
         assert flags("run.dir=r")["load"] == str(tmp_path / "r/checkpoints")
         (tmp_path / "r/checkpoints/rollout/global_dataset_state_dict_4.pt").unlink()
-        with pytest.raises(UserError, match="data from its start again"):
-            plan("run.dir=r")
+        assert "load" not in flags("run.dir=r")
 
     def test_no_reference_model_without_a_kl_term(self):
         assert not {"use-kl-loss", "kl-loss-coef", "kl-coef"} & flags().keys()
         assert flags("train.kl_coef=0.001").items() >= {"use-kl-loss": "", "kl-loss-coef": "0.001"}.items()
 
     @pytest.mark.parametrize("kl", ["train.kl_coef=0.001", "slime.kl-coef=0.001"])
-    def test_resuming_would_sample_from_the_reference(self, tmp_path, kl):
-        assert "cannot be resumed" in plan("run.dir=r", kl).describe()
+    def test_resuming_would_sample_from_the_reference_without_our_hook(self, tmp_path, kl):
+        own_hook = "slime.custom-megatron-init-path=my.hook"
+        assert "cannot be resumed" in plan("run.dir=r", kl, own_hook).describe()
         write_megatron_checkpoint(tmp_path / "r/checkpoints", 4)
         with pytest.raises(UserError, match="from the reference model"):
-            plan("run.dir=r", kl)
-        assert "load" in flags("run.dir=r", kl, recipe="qwen3-oci")
+            plan("run.dir=r", kl, own_hook)
+        assert "load" in flags("run.dir=r", kl)
+        assert "load" in flags("run.dir=r", kl, own_hook, recipe="qwen3-oci")
 
     def test_resuming_with_another_length(self, tmp_path):
         write_megatron_checkpoint(tmp_path / "r/checkpoints", 4)

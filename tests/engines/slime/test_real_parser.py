@@ -1,6 +1,7 @@
 """Full-size plans against the slime at SLIME_HOME."""
 
 import os
+import pkgutil
 
 import pytest
 from support import run, succeeded
@@ -36,6 +37,17 @@ def test_slime_accepts_every_flag_of_the_four_launches(name, batch, overrides, m
     assert report.parsed["padded_vocab_size"] == report.parsed["vocab_size"]
     assert not report.parsed["use_kl_loss"]
     assert report.parsed["load"] == report.parsed["ref_load"]
+
+
+def test_slime_accepts_every_grpo_option():
+    switches = ["rollout.dynamic_sampling", "train.token_loss", "train.mask_truncated", "train.importance_correction"]
+    others = ["train.asynchronous=true", "train.algorithm=gspo", "train.overlong_penalty=1", "train.importance_cap=3"]
+    report = parse("glm4-kodcode", [*(f"{key}=true" for key in switches), *others])
+    assert report.problems == []
+    expected = {"calculate_per_token_loss": True, "use_tis": True, "tis_clip": 3, "advantage_estimator": "gspo"}
+    assert {name: report.parsed[name] for name in expected} == expected
+    for name in ("dynamic_sampling_filter_path", "rollout_sample_filter_path", "rollout_function_path"):
+        assert callable(pkgutil.resolve_name(report.parsed[name]))
 
 
 def test_an_ignored_flag_is_seen_and_the_recorded_table_is_true():

@@ -1,0 +1,75 @@
+"""Which checkpoints a run keeps."""
+
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from rl_train_slime.engines.saves import Save
+from rl_train_slime.engines.slime.saves import track
+from rl_train_slime.errors import UserError
+from rl_train_slime.launch.planning import saves
+from rl_train_slime.recipes import Recipe
+from rl_train_slime.runs import RunDir
+
+PASSED_OVER = "passed-over"
+REMOVING = ".removing"
+
+
+def pass_over_later_saves(run: RunDir, recipe: Recipe, step: int) -> list[str]:
+    """Move them away, or a save that stopped halfway through their old files could look whole. Says why."""
+    later = {save: save.flaw() for save in saves(recipe) if save.step > step}
+    for save in later:
+        _move(save, run.checkpoints / PASSED_OVER)
+    if recipe.engine == "slime":
+        track(run, step)
+    return [f"The checkpoint of step {save.step} is passed over: {flaw}." for save, flaw in later.items()]
+
+
+def best_save(run: RunDir, candidates: Sequence[Save]) -> tuple[Save, float] | None:
+    """By the held-out pass rate at its own step. The later of two equals wins."""
+    rates = {result.step: result.pass_rate for result in run.evaluations()}
+    rated = [(save, rate) for save in candidates if (rate := rates.get(save.step)) is not None]
+    return max(rated, key=lambda pair: (pair[1], pair[0].step), default=None)
+
+
+class Pruner:
+    """Removes old checkpoints while the trainer runs. Only whole ones count among those that stay."""
+
+    def __init__(self, run: RunDir, recipe: Recipe, first_step: int) -> None:
+        self._run, self._recipe, self._newest = run, recipe, first_step
+        self._complained = False
+
+    def prune(self, *, even_if_nothing_is_new: bool = False) -> None:
+        try:
+            found = saves(self._recipe)
+            if new := [save.step for save in found if save.step > self._newest and save.flaw() is None]:
+                self._newest = new[-1]
+                shutil.rmtree(self._run.checkpoints / PASSED_OVER, ignore_errors=True)
+            if new or even_if_nothing_is_new:
+                self._remove_old([save for save in found if save.step <= self._newest])
+        except (OSError, UserError) as error:
+            if not self._complained:  # A full disk later is better than stopping the run now.
+                print(f"Warning: old checkpoints could not be removed: {error}", file=sys.stderr, flush=True)
+            self._complained = True
+
+    def _remove_old(self, found: list[Save]) -> None:
+        keep = self._recipe.train.keep_checkpoints
+        if keep is None or len(found) <= keep:
+            return
+        whole = [save for save in found if save.flaw() is None]
+        best = best_save(self._run, whole)
+        trash = self._run.checkpoints / REMOVING
+        for save in whole[:-keep]:
+            if not best or save != best[0]:
+                _move(save, trash)  # First, so that nobody finds half of it.
+        shutil.rmtree(trash, ignore_errors=True)
+
+
+def _move(save: Save, parent: Path) -> None:
+    target = parent / save.folder.name
+    shutil.rmtree(target, ignore_errors=True)
+    target.mkdir(parents=True)
+    for path in save.paths:
+        if path.exists():
+            path.rename(target / path.name)

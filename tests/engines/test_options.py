@@ -1,0 +1,88 @@
+import pytest
+from support import flags_of, write_megatron_checkpoint
+
+from rl_train_slime.engines.local.config import grpo_settings
+from rl_train_slime.engines.rollouts import length_penalty
+from rl_train_slime.errors import UserError
+from rl_train_slime.evaluation.statistics import Evaluation
+from rl_train_slime.launch.planning import dry_run
+from rl_train_slime.recipes import load_recipe
+from rl_train_slime.runs import RunDir
+
+
+def plan(*overrides):
+    return dry_run(load_recipe("glm4-kodcode", ["run.dir=r", *overrides]))
+
+
+@pytest.mark.parametrize(
+    ("setting", "changed"),
+    [
+        ("rollout.dynamic_sampling=true", {"dynamic-sampling-filter-path"}),
+        ("train.token_loss=true", {"calculate-per-token-loss"}),
+        ("train.mask_truncated=true", {"rollout-sample-filter-path"}),
+        ("train.overlong_penalty=1", {"rollout-sample-filter-path"}),
+        ("train.importance_correction=true", {"use-tis", "tis-clip"}),
+        ("train.algorithm=gspo", {"advantage-estimator"}),
+        ("train.asynchronous=true", {"rollout-function-path"}),
+    ],
+)
+def test_each_option_sets_its_flags_and_no_others_may_undo_it(setting, changed):
+    assert {name for name, _ in flags_of(plan(setting).argv).items() - flags_of(plan().argv).items()} == changed
+    assert plan(setting).argv[1].endswith("train_async.py") == ("asynchronous" in setting)
+    for flag in changed:
+        with pytest.raises(UserError, match=f"--{flag} follows from "):
+            plan(setting, f"slime.{flag}=false")
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ("engine=local train.asynchronous=true", "train.asynchronous needs engine=slime"),
+        ("engine=local train.importance_correction=true", "no gap to correct"),
+        ("train.asynchronous=true gpus.colocate=true", "GPUs of their own"),
+        ("train.mask_truncated=true slime.advantage-estimator=reinforce_plus_plus", "asserts on a masked answer"),
+        ("train.importance_correction=true slime.use-rollout-logprobs=true", "Choose one"),
+        ("train.overlong_penalty=1 slime.rollout-function-path=my.own", "follows from train.overlong_penalty"),
+    ],
+)
+def test_what_an_engine_cannot_honour_is_refused(settings, message):
+    with pytest.raises(UserError, match=message):
+        plan(*settings.split())
+
+
+@pytest.mark.parametrize(
+    ("settings", "note"),
+    [
+        ("train.algorithm=gspo", "same steps as GRPO"),
+        ("train.algorithm=gspo train.optimizer_steps=2", "will clip nothing"),
+        ("train.asynchronous=true", "one step old"),
+        ("eval.every=50", "can be kept as the best"),
+    ],
+)
+def test_a_setting_that_will_disappoint_gets_a_note(settings, note):
+    assert note in plan(*settings.split()).describe()
+    assert note not in plan().describe()
+
+
+def test_gspo_on_the_local_engine(tmp_path):
+    recipe = load_recipe("quickstart", ["train.algorithm=gspo"])
+    settings = grpo_settings(recipe, RunDir(tmp_path), processes=1, on_gpu=False, bf16=False)
+    assert (settings["importance_sampling_level"], settings["loss_type"]) == ("sequence", "grpo")
+
+
+def test_the_penalty_rises_over_the_last_tokens():
+    recipe = load_recipe("quickstart", ["rollout.max_tokens=1000", "train.overlong_penalty=2"])
+    penalties = [length_penalty(recipe, tokens) for tokens in (1, 800, 850, 1000, 1200)]
+    assert penalties == pytest.approx([0, 0, 0.5, 2, 2])
+
+
+@pytest.mark.parametrize(
+    ("steps", "flag", "value"), [(20, "rollout-function-path", "catching_up"), (10, "num-rollout", "0")]
+)
+def test_an_evaluation_that_a_kill_cut_off_is_made_up(tmp_path, steps, flag, value):
+    settings = [f"train.steps={steps}", "eval.every=5"]
+    write_megatron_checkpoint(tmp_path / "r/checkpoints", 9)
+    owed = flags_of(plan(*settings).argv)
+    assert value in owed[flag]
+    RunDir(tmp_path / "r").add_evaluation(Evaluation(10, 1, 0, 0, 1, 1, 0))
+    assert flags_of(plan(*settings).argv).get(flag) != owed[flag]

@@ -1,0 +1,180 @@
+import json
+import random
+import shutil
+import signal
+import sys
+import zipfile
+from types import SimpleNamespace
+
+import pytest
+from support import write_megatron_checkpoint
+
+from rl_train_slime.checkpoints.dist_metadata import Metadata, write_metadata
+from rl_train_slime.checkpoints.locations import TRACKER
+from rl_train_slime.checkpoints.torch_archive import Place
+from rl_train_slime.errors import UserError
+from rl_train_slime.evaluation.statistics import Evaluation
+from rl_train_slime.launch import launcher
+from rl_train_slime.launch.disk_checks import disk_problems
+from rl_train_slime.launch.planning import dry_run, saved_step, saves
+from rl_train_slime.launch.resume import resume_step
+from rl_train_slime.launch.retention import Pruner, pass_over_later_saves
+from rl_train_slime.launch.tracking import wandb_variables
+from rl_train_slime.models.source import find_model
+from rl_train_slime.recipes import load_recipe
+from rl_train_slime.runs import RunDir
+
+HEADER = json.dumps({"w": {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}}).encode()
+FILES = {
+    "slime": ["iter_0000002/.metadata", "iter_0000002/__0_0.distcp", "rollout/global_dataset_state_dict_2.pt"],
+    "local": [f"checkpoint-3/{name}" for name in ("model.safetensors", "optimizer.pt", "trainer_state.json")],
+}
+
+
+def save(recipe, step):
+    root = RunDir(recipe.run_dir).checkpoints
+    if recipe.engine == "slime":
+        write_megatron_checkpoint(root, step - 1)
+        folder = root / f"iter_{step - 1:07d}"
+        write_metadata(folder, Metadata(objects={"optimizer.state": Place(folder / "__0_0.distcp", 0, 2)}))
+        return
+    (folder := root / f"checkpoint-{step}").mkdir(parents=True)
+    (folder / "model.safetensors").write_bytes(len(HEADER).to_bytes(8, "little") + HEADER + bytes(8))
+    (folder / "trainer_state.json").write_text("{}")
+    for name in ("optimizer.pt", "scheduler.pt", "rng_state.pth"):
+        with zipfile.ZipFile(folder / name, "w") as archive:
+            archive.writestr("data.pkl", "x")
+
+
+def run_with(engine, steps, *overrides):
+    recipe = load_recipe("glm4-kodcode", [f"engine={engine}", "run.dir=r", "train.save_every=1", *overrides])
+    (run := RunDir(recipe.run_dir)).write_recipe(recipe)
+    for step in steps:
+        save(recipe, step)
+    return run, recipe
+
+
+def evaluated(run, step, rate):
+    run.add_evaluation(Evaluation(step, 10, rate, 0, 1, 1, rate))
+
+
+def steps_of(recipe):
+    return [each.step for each in saves(recipe)]
+
+
+@pytest.mark.parametrize("damage", ["deleted", "emptied", "shortened"])
+@pytest.mark.parametrize(("engine", "name"), [(engine, name) for engine in FILES for name in FILES[engine]])
+def test_a_torn_checkpoint_is_passed_over_and_kept_until_another_is_whole(engine, name, damage):
+    run, recipe = run_with(engine, [1, 2, 3])
+    assert resume_step(recipe, {}) == 3
+    file = run.checkpoints / name
+    file.write_bytes(file.read_bytes()[:-1] if damage == "shortened" else b"")
+    if damage == "deleted":
+        file.unlink()
+    assert resume_step(recipe, {}) == 2
+    [line] = pass_over_later_saves(run, recipe, 2)
+    assert line.startswith("The checkpoint of step 3 is passed over: ")
+    assert engine == "local" or (run.checkpoints / TRACKER).read_text() == "1"
+    pruner = Pruner(run, recipe, 2)
+    pruner.prune(even_if_nothing_is_new=True)
+    assert (steps_of(recipe), len(list(run.checkpoints.glob("passed-over/*")))) == ([1, 2], 1)
+    save(recipe, 3)
+    pruner.prune()
+    assert (saved_step(recipe), (run.checkpoints / "passed-over").exists()) == (3, False)
+
+
+@pytest.mark.parametrize(("tracker", "step"), [("", 3), ("1\n", 2), ("7", 3)])
+def test_megatrons_tracker_counts_where_it_can(tracker, step):
+    run, recipe = run_with("slime", [1, 2, 3])
+    (run.checkpoints / TRACKER).write_text(tracker)
+    assert saved_step(recipe) == step
+
+
+@pytest.mark.parametrize("engine", FILES)
+def test_only_a_torn_first_save_lets_a_run_start_again(engine):
+    run, recipe = run_with(engine, [3], "train.save_every=3")
+    (run.checkpoints / FILES[engine][-1]).unlink()
+    assert resume_step(recipe, {}) == 0
+    run, recipe = run_with(engine, [])
+    with pytest.raises(UserError, match=r"(?s)no whole checkpoint.*is missing"):
+        resume_step(recipe, {})
+
+
+@pytest.mark.parametrize("engine", FILES)
+@pytest.mark.parametrize("keep", [1, 2, None])
+def test_the_latest_and_the_best_stay(engine, keep):
+    run, recipe = run_with(engine, [], f"train.keep_checkpoints={keep or ''}")
+    pruner, draw, rates = Pruner(run, recipe, 0), random.Random(keep), {}
+    evaluated(run, 0, 1.0)
+    for step in range(1, 13):
+        save(recipe, step)
+        pruner.prune()
+        best = [max(rates, key=lambda each: (rates[each], each))] if rates else []
+        assert steps_of(recipe) == sorted({*list(range(1, step + 1))[-(keep or step) :], *best})
+        if step % 3:
+            rates[step] = draw.choice([0, 0.25, 0.5, 0.75])
+        evaluated(run, step, rates.get(step))
+    assert len(list(run.checkpoints.glob("rollout/*"))) == (len(steps_of(recipe)) if engine == "slime" else 0)
+
+
+@pytest.mark.parametrize("engine", FILES)
+def test_a_save_under_way_pushes_none_out(engine):
+    run, recipe = run_with(engine, [1, 2, 3], "train.keep_checkpoints=1")
+    (run.checkpoints / FILES[engine][-1]).unlink()
+    Pruner(run, recipe, 0).prune()
+    assert steps_of(recipe) == [2, 3]
+
+
+def test_nothing_is_removed_while_the_best_is_unknown(capsys):
+    run, recipe = run_with("local", [1, 2, 3], "train.keep_checkpoints=1")
+    run.evaluations_file.write_text("{\n")
+    Pruner(run, recipe, 0).prune()
+    assert steps_of(recipe) == [1, 2, 3]
+    assert "could not be removed" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("keep", "done", "needed"), [("", 0, 1125), ("3", 0, 5), ("3", 2, 3), ("1", 4, 1)])
+def test_the_disk_must_hold_only_what_is_kept(monkeypatch, keep, done, needed):
+    _, recipe = run_with("slime", range(1, done + 1), f"train.keep_checkpoints={keep}")
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=10**11))
+    assert disk_problems(recipe, find_model(recipe.model.path), done)[0].startswith(f"{needed} checkpoint(s)")
+
+
+def test_a_run_keeps_its_wandb_id_and_another_run_gets_its_own(monkeypatch):
+    run, recipe = run_with("slime", [])
+    assert wandb_variables(run, recipe, same_run=False) == {}
+    monkeypatch.setenv("WANDB_API_KEY", "k" * 40)
+    first = wandb_variables(run, recipe, same_run=False)
+    assert first["WANDB_RESUME"] == "allow"
+    assert wandb_variables(run, recipe, same_run=True) == first != wandb_variables(run, recipe, same_run=False)
+
+
+class TestRestarts:
+    """The trainer is a stand-in that takes one step, and then ends as the test says."""
+
+    @pytest.fixture
+    def attempts(self, monkeypatch, tmp_path):
+        def count(ending, takes_a_step=True):
+            run, recipe = run_with("local", [], "run.restarts=2")
+            row = '{"step": 1}\n' * takes_a_step
+            code = f"open('attempts', 'a').write('x'); open('r/metrics.jsonl', 'a').write({row!r}); {ending}"
+            plan = dry_run(recipe).model_copy(update={"argv": [sys.executable, "-c", code]})
+            monkeypatch.setattr(launcher, "make_plan", lambda *_: plan)
+            return launcher.run_plan(recipe, plan, {}), len((tmp_path / "attempts").read_text()), run
+
+        return count
+
+    def test_they_are_bounded(self, attempts):
+        status, count, run = attempts("exit(7)")
+        assert (status, count) == (7, 3)
+        assert "Restart 2 of 2" in run.log_file.read_text()
+
+    def test_a_failure_before_the_first_step_is_not_repeated(self, attempts):
+        assert attempts("exit(7)", takes_a_step=False)[:2] == (7, 1)
+
+    def test_nor_is_one_with_a_stated_reason(self, attempts):
+        assert attempts("open('r/stopped.txt', 'w').write('the grader'); exit(1)")[:2] == (1, 1)
+
+    def test_nor_a_request_to_stop(self, attempts):
+        ending = "import os, time; os.kill(os.getppid(), 15); time.sleep(60)"
+        assert attempts(ending)[:2] == (128 + signal.SIGTERM, 1)
