@@ -14,4 +14,4 @@ def report(
     """Write one page that shows how runs went."""
     from rl_train_slime.report.command import write_report
 
-    print(write_report([expanded(folder) for folder in run_dirs]))
+    typer.echo(write_report([expanded(folder) for folder in run_dirs]))

@@ -34,7 +34,7 @@ class Findings:
 
 
 def findings_of(run: Run) -> Findings:
-    verdict, headline = _outcome(run.evaluations)
+    verdict, headline = _outcome(run)
     details = [*_held_out_details(run.evaluations), *_training_details(run)]
     return Findings(run, _state(run), verdict, headline, details, list(_warnings(run)), [*run.notes, *_caveats(run)])
 
@@ -52,12 +52,10 @@ def _state(run: Run) -> str:
     return f"Still going, or killed: {progress}, written {written:%Y-%m-%d %H:%M} UTC"
 
 
-def _outcome(evaluations: Sequence[Evaluation]) -> tuple[str, str]:
-    if not evaluations:
-        return (
-            "Not measured",
-            "There is no held-out evaluation, and the reward alone cannot show a gain. Set data.eval.",
-        )
+def _outcome(run: Run) -> tuple[str, str]:
+    if not (evaluations := run.evaluations):
+        remedy = "" if run.settings.get("data.eval") else " Train with data.eval."
+        return "Not measured", f"There is no held-out evaluation, and the reward alone cannot show a gain.{remedy}"
     first, last = evaluations[0], evaluations[-1]
     if first is last:
         interval = "" if None in (last.low, last.high) else f" (95% interval {last.low:.1%} to {last.high:.1%})"
@@ -67,7 +65,7 @@ def _outcome(evaluations: Sequence[Evaluation]) -> tuple[str, str]:
         f"step {last.step:,}"
     )
     if not (change := pass_rate_change(first, last)):
-        return "No clear change", f"{went}. The run stored no intervals, so this could be noise."
+        return "Cannot tell", f"{went}. The run stored no intervals, so this could be noise."
     verdict = "Better" if change.low > 0 else "Worse" if change.high < 0 else "No clear change"
     return verdict, f"{went}: {change.in_points()}."
 
@@ -102,7 +100,7 @@ def _training_details(run: Run) -> Iterator[str]:
             yield (
                 f"The {name} {moved} from {change.before:z,.{digits}f}{unit} in the first "
                 f"{steps_averaged(len(values))} steps to {change.after:z,.{digits}f} in the last: "
-                f"{size} ({low} to {high})."
+                f"{size} (95% interval {low} to {high})."
             )
         elif values:
             yield f"The mean {name} is {fmean(values):z,.{digits}f}{unit}, over too few steps to show a trend."

@@ -45,7 +45,11 @@ def read_records(path: Path, kind: TypeAdapter[Record], notes: list[str]) -> Ite
             yield kind.validate_python(_json_object(line))
         except ValidationError as error:
             first = error.errors()[0]
-            raise _damaged(path, number, ": ".join([*map(str, first["loc"][:1]), first["msg"].lower()])) from None
+            raise _damaged(
+                path,
+                number,
+                ": ".join([*map(str, first["loc"][:1]), first["msg"].lower().removeprefix("value error, ")]),
+            ) from None
         except ValueError as error:
             if number < len(lines) or not line.startswith("{"):
                 raise _damaged(path, number, error) from None

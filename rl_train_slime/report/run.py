@@ -64,6 +64,10 @@ class Run:
         return {step: value for step, value in self.metrics.get(key, {}).items() if value is not None}
 
     @property
+    def asynchronous(self) -> bool:
+        return bool(self.settings.get("train.asynchronous"))
+
+    @property
     def reward_name(self) -> str:
         return str(self.settings.get("reward") or "")
 

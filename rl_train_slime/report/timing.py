@@ -27,7 +27,7 @@ def time_bars(run: Run) -> dict[str, dict[str, float]]:
     if grading is not None:
         parts[GRADING] = grading
     training = {TRAINING: mean["train_seconds"]} if "train_seconds" in mean else {}
-    if run.settings.get("train.asynchronous"):
+    if run.asynchronous:
         bars = {f"{run.label}: rollout": parts, f"{run.label}: training": training}
         return {name: bar for name, bar in bars.items() if bar}
     parts |= training
@@ -44,7 +44,7 @@ def time_chart(runs: Sequence[Run]) -> Chart:
         for part, seconds in parts.items()
     ]
     caption = "Mean seconds. Other is weight sync, saving, evaluation and any part that the run did not time."
-    if any(run.settings.get("train.asynchronous") for run in runs):
+    if any(run.asynchronous for run in runs):
         caption += " An asynchronous run's two bars overlap in time, so they do not add up."
     layout = {
         "barmode": "stack",
@@ -66,11 +66,11 @@ def _bar(run: Run, name: str, part: str, seconds: float, total: float) -> Trace:
         "legendgroup": part,
         "x": [rounded(seconds)],
         "y": [for_plotly(name)],
-        "text": [f"{seconds / total:.0%}" if total else ""],
+        "text": [f"{seconds / total:.0%}" if total and not run.asynchronous else f"{seconds:,.1f} s"],
         "textposition": "inside",
         "textangle": 0,
         "insidetextanchor": "middle",
-        "hovertemplate": "%{x:,.3~r} s, %{text}",
+        "hovertemplate": "%{x:,.3~r} s",
         "marker": {"color": COLOURS[part], "line": {"color": "white", "width": 1}},
     }
     return Trace(run.index, bar)

@@ -19,7 +19,9 @@ DASHES = ("solid", "dash", "dot")
 SYMBOLS = ("circle", "square", "diamond", "triangle-up", "x", "star", "triangle-down")
 MAX_RUNS = len(RUN_COLOURS) * len(DASHES)
 FEW_POINTS = 40
-RATE: dict[str, Any] = {"yaxis": {"tickformat": ".1~%", "hoverformat": ".1%"}}
+RATE: dict[str, Any] = {
+    "yaxis": {"tickformat": ".1~%", "hoverformat": ".1%", "autorangeoptions": {"clipmin": -0.03, "clipmax": 1.03}}
+}
 PERCENT = {"yaxis": RATE["yaxis"] | {"rangemode": "tozero"}}
 FROM_ZERO = {"yaxis": {"rangemode": "tozero"}}
 
