@@ -93,4 +93,5 @@ def _records(benchmark: Benchmark, file: str | None) -> tuple[str, Iterable[Reco
         return f"{origin.name}@{origin.revision}", origin.records
     if file.startswith(bundled.PREFIX):
         return file, (Record(values, file, "") for values in bundled.bundled_rows(file, as_asserts=False))
-    return file, read_records(Path(file), benchmark.columns, only("eval") if benchmark is PREPARED else None)
+    choose = only("eval") if benchmark is PREPARED else None
+    return file, read_records(Path(file), benchmark.columns, choose, benchmark.longest_line)

@@ -20,11 +20,11 @@ _TOO_DEEP = f"nested too deeply; the limit is {limits.NESTING} levels"
 _TOO_MANY_DIGITS = f"has a number of over {limits.INTEGER_DIGITS:,} digits, which is the limit"
 
 
-def json_records(stream: Stream, columns: Set[str]) -> Iterator[Record | BadRow]:
+def json_records(stream: Stream, columns: Set[str], longest_line: int | None = None) -> Iterator[Record | BadRow]:
     text, name = decoded(stream), stream.name
     if first_character(stream) == "[":
         return _Document(text, name).records(columns)
-    lines = enumerate(lines_of(text, name), start=1)
+    lines = enumerate(lines_of(text, name, longest_line), start=1)
     number, line = next(((number, line) for number, line in lines if not line.isspace()), (0, ""))
     if line.strip() == "{" or (stream.suffix == ".json" and not line.rstrip().endswith("}")):
         return _Document(text, name, line, number).records(columns)

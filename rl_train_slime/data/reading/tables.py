@@ -38,14 +38,19 @@ def is_pipe(path: Path) -> bool:
     return path.is_fifo() or path.is_char_device() or path.is_socket()
 
 
-def read_records(path: Path, columns: Iterable[str], choose: Choose | None = None) -> Iterator[Record | BadRow]:
-    """`columns` are those that the caller looks for, by which a header or a row is told from what surrounds it."""
+def read_records(
+    path: Path, columns: Iterable[str], choose: Choose | None = None, longest_line: int | None = None
+) -> Iterator[Record | BadRow]:
+    """`columns` are those that the caller looks for, by which a header or a row is told from what surrounds it.
+
+    `longest_line` replaces the limit for a row of JSONL.
+    """
     if 0 < sys.get_int_max_str_digits() < limits.INTEGER_DIGITS:
         sys.set_int_max_str_digits(limits.INTEGER_DIGITS)
     outer_names = {folded(name).partition(".")[0] for name in columns}
     for stream in streams_in(path, choose):
         with explained(stream.name):
-            yield from _records_of(stream, outer_names)
+            yield from _records_of(stream, outer_names, longest_line)
 
 
 def parse_records(
@@ -88,13 +93,13 @@ def _parsed(record: Record, parse: Callable[[Record], T]) -> T | BadRow:
         return BadRow(record.place, str(error))
 
 
-def _records_of(stream: Stream, columns: Set[str]) -> Iterator[Record | BadRow]:
+def _records_of(stream: Stream, columns: Set[str], longest_line: int | None) -> Iterator[Record | BadRow]:
     if stream.start.startswith(b"PAR1"):
         return parquet_records(stream)
     first = first_character(stream)
     is_json = first in ("{", "[") and stream.suffix not in (".csv", ".tsv")
     if is_json or not first or stream.suffix in (".jsonl", ".ndjson", ".json"):
-        return json_records(stream, columns)
+        return json_records(stream, columns, longest_line)
     if stream.suffix == ".parquet":
         raise UserError(f"{stream.name} is no parquet file. Download it again.")
     return csv_records(stream, columns)

@@ -27,12 +27,14 @@ def has_bad_bytes(text: str) -> bool:
     return not text.isascii() and bool(_UNDECODED_BYTE.search(text))
 
 
-def lines_of(text: TextIO, name: str) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: text.readline(limits.ROW_CHARACTERS + 1), ""), start=1):
-        if len(line) > limits.ROW_CHARACTERS:
-            raise too_long(name, number)
+def lines_of(text: TextIO, name: str, longest: int | None = None) -> Iterator[str]:
+    most = longest or limits.ROW_CHARACTERS
+    for number, line in enumerate(iter(lambda: text.readline(most + 1), ""), start=1):
+        if len(line) > most:
+            raise too_long(name, number, most)
         yield line.removeprefix("\ufeff")  # Files that were joined have one at each seam.
 
 
-def too_long(name: str, line: int) -> UserError:
-    return UserError(f"{name}, line {line} is longer than {limits.ROW_CHARACTERS:,} characters, the limit for a row.")
+def too_long(name: str, line: int, most: int | None = None) -> UserError:
+    most = most or limits.ROW_CHARACTERS
+    return UserError(f"{name}, line {line} is longer than {most:,} characters, the limit for a row.")

@@ -42,3 +42,5 @@ class Benchmark:
     settings: Sequence[str] = ()
     """KEY=VALUE, for limits that its own harness has and our defaults lack."""
     is_dated: bool = False
+    longest_line: int | None = None
+    """For rows that may be over the usual limit."""

@@ -113,4 +113,5 @@ LIVECODEBENCH = Benchmark(
     unpack=_unpack,
     settings=("sandbox.cpu_seconds=6", "sandbox.memory_mb=4096"),
     is_dated=True,
+    longest_line=256 << 20,
 )

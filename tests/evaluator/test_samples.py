@@ -1,0 +1,97 @@
+"""Files of samples, the options and the folder."""
+
+import json
+from pathlib import Path
+
+import pytest
+from evaluating import REWARD, evaluated, statuses, write_words
+
+from rl_train_slime.errors import UserError
+from rl_train_slime.evaluator.directory import EvalDir
+from rl_train_slime.evaluator.problems import Selection
+
+RIGHT = {"task_id": "Word/0", "response": "w0."}
+
+
+def graded(samples, count=4, **options):
+    return evaluated(write_words(count), samples, reward=REWARD, **options)
+
+
+def test_spellings_unequal_counts_and_missing_problems():
+    wrong = [{"task_id": name, "response": "no"} for name in ("WORD_1", 1, 1.0)]
+    summary = graded([*wrong, RIGHT, {"task_id": "1", "response": [{"role": "assistant", "content": "w1."}]}])
+    assert summary["pass@1"] == (1 + 1 / 4) / 2
+    assert (summary["complete"], summary["missing_problems"]) == (False, ["Word/2", "Word/3"])
+    assert "Were they all failed, pass@1 would be 31.2%" in summary["notes"][0]
+    assert "from 1 to 4 graded answers" in summary["notes"][1]
+
+
+def test_only_the_k_that_every_problem_allows():
+    summary = graded([RIGHT] + [RIGHT | {"response": ""}] * 9, 1)
+    assert {key: value for key, value in summary.items() if "@" in key} == {"pass@1": 0.1, "pass@5": 0.5, "pass@10": 1}
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "message"),
+    [
+        (RIGHT | {"task_id": "Other/0"}, {}, "line 1: 'Other/0' is not a problem of words.jsonl"),
+        (RIGHT | {"response": None}, {}, "'response' is null"),
+        ({"task_id": 0, "solution": 5}, {}, "must be text"),
+        ({"task_id": 0, "text": "x"}, {}, "no 'solution', 'completion' or 'response'"),
+        ({"response": "x"}, {}, "no 'task_id' column"),
+        (RIGHT | {"response": "x" * (5 << 20)}, {}, "which is the limit"),
+        (RIGHT | {"task_id": 3}, {"selection": Selection(limit=1)}, "answers none of the chosen problems"),
+        (RIGHT, {"ks": [2]}, "pass@2 needs 2 answers to each problem, and Word/0 has 1"),
+        (RIGHT, {"model": "m"}, "exactly one of"),
+        (RIGHT, {"temperature": 0.5}, "has its answers already"),
+        (RIGHT, {"file": "words.jsonl"}, "Leave --from out"),
+        (RIGHT, {"overrides": ["train.lr=1"]}, "does not affect grading"),
+        (RIGHT, {"out": "words.jsonl"}, "is not a folder"),
+    ],
+)
+def test_a_mistake_leaves_no_folder(row, options, message):
+    with pytest.raises(UserError, match=message):
+        graded([row], **options)
+    assert not Path("out").exists()
+
+
+def test_a_graders_fault_is_left_out_and_tried_again():
+    samples = [RIGHT, RIGHT | {"response": "break the grader"}]
+    summary = graded(samples, 1, ks=[2])
+    assert (summary["pass@1"], summary["complete"], "pass@2" in summary) == (1, False, False)
+    assert "There is no pass@2" in summary["notes"][0]
+    Path("mended").touch()
+    summary = graded(samples, 1)
+    assert (summary["pass@1"], summary["complete"], statuses()) == (0.5, True, ["passed", "failed"])
+
+
+def test_a_grader_that_keeps_failing_gives_no_rate():
+    summary = graded([{"task_id": n, "response": "break the grader"} for n in range(30)], 30)
+    assert (summary["pass@1"], summary["statuses"]["error"]) == (None, 30)
+
+
+def test_verdicts_are_not_worked_out_twice():
+    Path("mended").touch()
+    samples = [RIGHT | {"response": "w0. break the grader"}]
+    first = graded(samples, 1)
+    Path("mended").unlink()
+    assert graded(samples, 1) == first
+
+
+def test_a_folder_keeps_to_one_evaluation():
+    first = graded([RIGHT])
+    with pytest.raises(UserError, match="The samples differ"):
+        graded([RIGHT, RIGHT])
+    with pytest.raises(UserError, match="The problems or their tests differ"):
+        graded([RIGHT], 5)
+    with pytest.raises(UserError, match=r"sandbox\.cpu_seconds was 10, and is now 2"):
+        graded([RIGHT], overrides=["sandbox.cpu_seconds=2"])
+    with EvalDir(Path("out")).locked(), pytest.raises(UserError, match="Another process is using out"):
+        graded([RIGHT])
+    assert json.loads(Path("out/summary.json").read_text()) == first
+    Path("out/eval.json").write_text('{"format_version": 2}')
+    with pytest.raises(UserError, match="needs a newer rl-train"):
+        graded([RIGHT])
+    Path("out/eval.json").unlink()
+    with pytest.raises(UserError, match="is not from rl-train eval"):
+        graded([RIGHT])
