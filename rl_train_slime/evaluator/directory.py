@@ -97,6 +97,8 @@ class EvalDir:
         """Settings are free to change until there is an answer to lose."""
         if self.settings_file.exists() and self.answers.recover():
             self._check_same(self.settings(), settings)
+        else:
+            self.verdicts.path.unlink(missing_ok=True)
         self.summary_file.unlink(missing_ok=True)
         write_json(self.settings_file, {"format_version": FORMAT_VERSION, **settings})
 

@@ -124,10 +124,12 @@ class Summary:
                 f"{len(cut):,} answers were cut off at the limit on tokens, and {cut.count(Status.PASSED):,} of those "
                 "passed. A higher --max-tokens may raise the result."
             )
-        finished = Counter(END_OF_THINKING in sample.response for sample in samples if sample.response is not None)
-        if self._settings["model.thinking"] and finished[False]:
-            notes.append(f"{finished[False]:,} replies have no {END_OF_THINKING}, so they have no answer.")
-        elif finished[True] and finished[False]:
+        replies = [sample.response for sample in samples if sample.response is not None]
+        unclosed = [reply for reply in replies if END_OF_THINKING not in reply]
+        unfinished = sum(self._settings["model.thinking"] or reply.lstrip().startswith("<think>") for reply in unclosed)
+        if unfinished:
+            notes.append(f"{unfinished:,} replies have no {END_OF_THINKING}, so they have no answer.")
+        if unfinished < len(unclosed) < len(replies):
             notes.append(f"Only some replies have {END_OF_THINKING}. If this model thinks, add model.thinking=true.")
         if together := sum(ONE_PROCESS in each.detail for each in self._verdicts.values()):
             notes.append(f"The tests of {together:,} answers had to share their process, which protects them less.")

@@ -145,6 +145,20 @@ def test_the_hubs_copy_of_mbpp_plus():
     assert statuses() == ["passed", "failed"]
 
 
+def test_slips_in_published_scripts_are_repaired():
+    silent = "def assertion(out, exp):\n    if out:\n        exact_match = exp == (out is not None)\n"
+    crossed = "_poly = lambda xs, x: x - xs[0]\ncandidate = doubles\n"
+    rows = [
+        HUB_MBPP_PLUS | {"test": f"{silent}{LOOP}    assertion(doubles(*inp), False)\n"},
+        HUB_MBPP_PLUS | {"task_id": 255, "test": f"{crossed}{LOOP}    assert _poly(*candidate(*inp), inp) <= 0.1\n"},
+    ]
+    answers = [(12, "1"), (255, "xs[0]"), (255, "-9")]
+    samples = [{"task_id": task, "solution": f"def doubles(xs): return {value}"} for task, value in answers]
+    summary = evaluated("mbpp+", samples, file=file_of(rows))
+    assert statuses() == ["failed", "passed", "failed"]
+    assert "The tests of 2 answers had to share their process" in summary["notes"][-1]
+
+
 @pytest.mark.parametrize(
     ("name", "row", "message"),
     [

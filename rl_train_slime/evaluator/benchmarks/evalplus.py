@@ -9,6 +9,14 @@ from rl_train_slime.data.reading import Record
 from rl_train_slime.data.reading.records import spelt_out
 from rl_train_slime.evaluator.benchmarks import differential, mbpp_inputs
 
+# Published scripts have two slips: one of HumanEval's fails every answer, and three of MBPP's assert nothing.
+_REPAIRS = {
+    "assert _poly(*candidate(*inp), inp) <=": "assert abs(_poly(*inp, candidate(*inp))) <=",
+    "exact_match = exp == (out is not None)\n": "exact_match = exp == (out is not None)\n    assert exact_match\n",
+}
+_TOO_LARGE_TO_CROSS = 255  # One of this MBPP task's results has 128 million items.
+_IN_ONE_PROCESS = "import gc\ngc.collect()\n"  # Tests that examine their process share it with the answer.
+
 
 def is_release(record: Record) -> bool:
     return record.has("base_input")
@@ -23,7 +31,7 @@ def label_of(record: Record, *, plus: bool, mbpp_task: int | None = None) -> str
     inputs = _inputs(record, "base_input") + (_inputs(record, "plus_input") if plus else [])
     reference = record.text("prompt") + record.text("canonical_solution")
     arguments = f"{function!r}, {reference!r}, inputs, {record.number('atol') or 0.0!r}"
-    return "\n".join(
+    return _preamble(mbpp_task) + "\n".join(
         [
             inspect.getsource(differential),
             inspect.getsource(mbpp_inputs),
@@ -35,8 +43,18 @@ def label_of(record: Record, *, plus: bool, mbpp_task: int | None = None) -> str
     )
 
 
-def label_of_script(script: str) -> str:
-    return f"def test_inputs():\n{textwrap.indent(script, '    ')}"
+def label_of_script(script: str, mbpp_task: int) -> str:
+    return f"{_preamble(mbpp_task)}def test_inputs():\n{textwrap.indent(repaired(script), '    ')}"
+
+
+def repaired(script: str) -> str:
+    for slip, meant in _REPAIRS.items():
+        script = script.replace(slip, meant)
+    return script
+
+
+def _preamble(mbpp_task: int | None) -> str:
+    return _IN_ONE_PROCESS if mbpp_task == _TOO_LARGE_TO_CROSS else ""
 
 
 def _inputs(record: Record, column: str) -> list[Any]:

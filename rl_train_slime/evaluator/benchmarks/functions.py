@@ -30,7 +30,7 @@ def _humaneval(record: Record, *, plus: bool) -> tuple[Task, str]:
     else:
         if bool(_LOOP_OVER_INPUTS.search(record.text("test"))) != plus:
             raise _other_tests(record, "humaneval", plus=plus)
-        label = humaneval.HUMANEVAL.convert(record, humaneval.HUMANEVAL.columns).label
+        label = evalplus.repaired(humaneval.HUMANEVAL.convert(record, humaneval.HUMANEVAL.columns).label)
     return Task(name, _asking_for(start), start), label
 
 
@@ -49,7 +49,7 @@ def _mbpp(record: Record, *, plus: bool) -> tuple[Task, str]:
         return task, problem.label
     if not _LOOP_OVER_INPUTS.search(script := record.optional_text("test")):
         raise _other_tests(record, "mbpp", plus=plus)
-    return task, evalplus.label_of_script(script)
+    return task, evalplus.label_of_script(script, int(number))
 
 
 def _asking_for(code: str) -> Messages:

@@ -13,6 +13,7 @@ import httpx
 
 from rl_train_slime.errors import UserError
 from rl_train_slime.evaluator.generation.contract import Reply, Request, Sampling
+from rl_train_slime.progress import say
 from rl_train_slime.rewards.addresses import bearer_token, url_flaw
 from rl_train_slime.rewards.extraction import END_OF_THINKING
 
@@ -56,7 +57,7 @@ class ChatClient:
         headers |= {"Authorization": f"Bearer {self._key}"} if self._key else {}
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=None)
         self._http = httpx.Client(headers=headers, limits=limits, trust_env=False)
-        self._closed = threading.Event()
+        self._closed, self._first_retry = threading.Event(), threading.Lock()
 
     def models(self) -> list[str]:
         """Empty if the server does not list them. It is asked once, so that a wrong URL is reported at once."""
@@ -79,6 +80,8 @@ class ChatClient:
             try:
                 return self._try(body, seconds)
             except Unavailable as error:
+                if not self._closed.is_set() and self._first_retry.acquire(blocking=False):
+                    say(f"A request to {self.url} failed ({error}). Such requests are tried again.")
                 if self._closed.wait(max(error.retry_after, pause * random.uniform(0.75, 1.25))):
                     raise
         return self._try(body, seconds)
