@@ -13,7 +13,7 @@ from rl_train_slime.errors import UserError
 from rl_train_slime.evaluation.saved_answers import SavedAnswer
 from rl_train_slime.report.records import read_records
 from rl_train_slime.report.run import LARGEST_VALUE, Run
-from rl_train_slime.report.text import counted, short_name, shown
+from rl_train_slime.report.text import counted, short_name, shown, without_logins
 from rl_train_slime.runs import Split
 
 MAX_ANSWERS_MB = 16
@@ -108,7 +108,7 @@ def _fitting(groups: list[list[SavedAnswer]], room: int) -> tuple[list[Group], i
 def _answer(answer: SavedAnswer) -> dict[str, Any]:
     return {
         "response": shown(answer.response, MAX_TEXT_CHARACTERS),
-        "detail": shown(answer.detail, MAX_DETAIL_CHARACTERS),
+        "detail": shown(without_logins(answer.detail), MAX_DETAIL_CHARACTERS),
         "status": short_name(answer.status),
         "reward": answer.reward if answer.reward is not None and abs(answer.reward) <= LARGEST_VALUE else None,
         **{name: getattr(answer, name) for name in ("tokens", "truncated", "tests_passed", "tests_total")},

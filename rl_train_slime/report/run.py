@@ -13,7 +13,7 @@ from rl_train_slime.errors import UserError, some_of
 from rl_train_slime.evaluation.statistics import Evaluation
 from rl_train_slime.recipes.keys import flatten
 from rl_train_slime.report.records import read_object, read_records, read_text
-from rl_train_slime.report.text import counted, short_name, shown
+from rl_train_slime.report.text import counted, short_name, shown, without_logins
 from rl_train_slime.rewards.catalogue import TEST_REWARDS
 from rl_train_slime.rewards.mix import parts_of
 from rl_train_slime.runs import FORMAT_VERSION, RunDir
@@ -21,6 +21,7 @@ from rl_train_slime.runs import FORMAT_VERSION, RunDir
 # Anything larger has diverged, and its square would overflow.
 LARGEST_VALUE = 1e100
 MAX_STEP = 10**12
+MAX_REASON_CHARACTERS = 1000
 Series = dict[int, float | None]
 
 
@@ -103,7 +104,7 @@ def load_run(path: Path, index: int, label: str) -> Run:
         evaluations=_evaluations(folder, max(steps, default=1), notes),
         held_out_digest=_digest(folder.data_file("eval")),
         finished=folder.summary_file.exists(),
-        stop_reason=shown(read_text(folder.stop_file).strip(), 1000),
+        stop_reason=shown(without_logins(read_text(folder.stop_file).strip()), MAX_REASON_CHARACTERS),
         notes=notes,
     )
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from rl_train_slime.recipes.secrets import looks_secret
 from rl_train_slime.report.run import Run
-from rl_train_slime.report.text import short_name, shown
+from rl_train_slime.report.text import short_name, shown, without_logins
 
 MAX_VALUE_CHARACTERS = 2000
 # Wider than what a recipe refuses: a page gets passed around, and hiding too much costs little.
@@ -43,7 +43,9 @@ def _setting(key: str, values: list[str]) -> Setting:
     def safe(value: str) -> str:
         if value != _spelt(None) and _is_private(key, value):
             return f"[hidden value {distinct.index(value) + 1}]" if len(distinct) > 1 else "[hidden]"
-        return shown(_URL_QUERY.sub("?[hidden]", value) if "://" in value else value, MAX_VALUE_CHARACTERS)
+        if "://" in value:
+            value = _URL_QUERY.sub("?[hidden]", without_logins(value))
+        return shown(value, MAX_VALUE_CHARACTERS)
 
     return Setting(short_name(key), [safe(value) for value in values], differs=len(distinct) > 1)
 

@@ -14,12 +14,17 @@ _URL_LOGIN = re.compile(r"(?<=://)[^\s/]+@")
 
 def shown(text: str, limit: int) -> str:
     """Without secrets, and with lone surrogates, control codes and right-to-left overrides spelt out."""
-    text = _URL_LOGIN.sub("[secret]@", masked(text, os.environ))
+    text = masked(text, os.environ)
     if len(text) > limit:
         # The end is kept too, since that is where an answer's code is.
         half = limit // 2
         text = f"{text[:half]}\n[… {len(text) - 2 * half:,} characters left out …]\n{text[-half:]}"
     return _BEYOND_PLAIN_ASCII.sub(lambda match: printable(match[0]), text.replace("\r\n", "\n"))
+
+
+def without_logins(text: str) -> str:
+    """For text that can name a server. In a prompt or an answer, such a URL is part of the problem."""
+    return _URL_LOGIN.sub("[secret]@", text)
 
 
 def short_name(text: str, limit: int = 60) -> str:

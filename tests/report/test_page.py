@@ -52,12 +52,13 @@ def test_settings_that_differ_are_shown_and_secrets_are_not(make_run, answer, re
             "description": "with hunter2-exported",
         }
         each.recipe_file.write_text(json.dumps(recipe))
-    first.save_answers("train", 1, [answer(detail="hunter2-exported")])
+    first.save_answers("train", 1, [answer("db://a:b@c", detail="hunter2-exported at http://me:hunter2@host")])
     page = report(first, second)
     assert "hunter2" not in page.html
     assert "The runs differ in train.lr, env.ANYTHING." in page.text
     assert "env.ANYTHING[hidden value 1][hidden value 2]" in page.text
     assert "example.org/rows" in page.text
+    assert "db://a:b@c" in page.html
 
 
 def test_the_wheel_has_the_assets(tmp_path):
