@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from rl_train_slime.cli import convert, data, doctor, export, plan, preset, recipes, run, score, serve
+from rl_train_slime.cli import convert, data, doctor, evaluate, export, plan, preset, recipes, report, run, score, serve
 from rl_train_slime.errors import UserError, printable
 
 __all__ = ["main"]
@@ -23,6 +23,9 @@ app.command(context_settings=OWN_OPTION_ERRORS)(run.run)
 app.command(context_settings=OWN_OPTION_ERRORS)(plan.plan)
 app.command(context_settings=OWN_OPTION_ERRORS)(convert.convert)
 app.command()(export.export)
+app.command("eval")(evaluate.evaluate)
+app.command()(evaluate.compare)
+app.command()(report.report)
 app.command()(score.score)
 app.add_typer(data.app, name="data")
 app.command()(serve.serve)
