@@ -166,6 +166,8 @@ def test_slips_in_published_scripts_are_repaired():
         ("humaneval", HUB_HUMANEVAL_PLUS, "has only EvalPlus's tests"),
         ("mbpp+", HUB_MBPP_PLUS | {"test": None}, "lacks EvalPlus's tests"),
         ("humaneval+", release("Mbpp/2", "f", "def f(): pass", [[]], []), "holds MBPP's problems"),
+        ("mbpp+", release("Mbpp/2", "f", "def f(:", [[]], []), "is not Python that defines f"),
+        ("mbpp+", release("Mbpp/2", "f", "def f(): pass", [[]], [], float("inf")), "must be a finite number"),
         ("mbpp", HUMANEVAL, "must be a number"),
         ("livecodebench", HUMANEVAL, "no 'question_content' column"),
         ("livecodebench", CONTESTS[1] | {"contest_date": "1/8/24"}, "must be such as"),
@@ -200,6 +202,21 @@ def test_livecodebench_in_a_window():
 def test_livecodebench_may_have_longer_rows_than_other_files(monkeypatch):
     monkeypatch.setattr(limits, "ROW_CHARACTERS", 100)
     assert len(loaded("livecodebench", file_of(CONTESTS))[0].tasks) == 3
+
+
+def test_livecodebench_through_datasets_is_the_same(tmp_path, monkeypatch):
+    import datasets
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    benchmark, _ = find_benchmark("livecodebench", None)
+    Path(benchmark.hub.repository).mkdir(parents=True)  # A folder of that name stands for the repository.
+    for split in benchmark.hub.splits:
+        write_rows(Path(benchmark.hub.repository, f"{split}.jsonl"), [CONTESTS[2] | {"question_id": split}])
+    streamed, _ = loaded("livecodebench", None, since=date(2024, 8, 31))
+    assert len(streamed.tasks) == 6
+    assert streamed.digest() == loaded("livecodebench", benchmark.hub.repository)[0].digest()
 
 
 def test_a_pickle_is_never_run():

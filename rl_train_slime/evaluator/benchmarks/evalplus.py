@@ -2,9 +2,11 @@
 
 import inspect
 import json
+import math
 import textwrap
 from typing import Any
 
+from rl_train_slime.data.interface import parsed
 from rl_train_slime.data.reading import Record
 from rl_train_slime.data.reading.records import spelt_out
 from rl_train_slime.evaluator.benchmarks import differential, mbpp_inputs
@@ -30,7 +32,11 @@ def label_of(record: Record, *, plus: bool, mbpp_task: int | None = None) -> str
     record.need("base_input")
     inputs = _inputs(record, "base_input") + (_inputs(record, "plus_input") if plus else [])
     reference = record.text("prompt") + record.text("canonical_solution")
-    arguments = f"{function!r}, {reference!r}, inputs, {record.number('atol') or 0.0!r}"
+    if function not in reference or not parsed(reference):
+        raise ValueError(f"'canonical_solution' is not Python that defines {function}")
+    if not 0 <= (tolerance := record.number("atol") or 0.0) < math.inf:
+        raise ValueError("'atol' must be a finite number, and 0 or more")
+    arguments = f"{function!r}, {reference!r}, inputs, {tolerance!r}"
     return _preamble(mbpp_task) + "\n".join(
         [
             inspect.getsource(differential),
