@@ -12,20 +12,10 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import BUNDLED, RL_TRAIN, SMALL_LLAMA, run, still_running, succeeded, wait_for, write_model
+from clusters import write_scripted_slime
+from support import BUNDLED, RL_TRAIN, run, still_running, succeeded, wait_for
 
 SECRET = "0123456789abcdef" * 2
-PARSER = """
-import argparse
-from rl_train_slime.engines.slime.flag_table import recorded_table
-
-def parse_args():
-    parser = argparse.ArgumentParser(allow_abbrev=False, add_help=False)
-    for name, spec in recorded_table().items():
-        parser.add_argument("--" + name, **({"action": "store_true"} if spec.nargs == 0 else {"nargs": spec.nargs}))
-    parser.add_argument("--only-in-this-slime")
-    return parser.parse_known_args()[0]
-"""
 TRAINER = """
 import json, os, pathlib, subprocess, sys, time
 print("the key is", os.environ.get("WANDB_API_KEY"))
@@ -40,16 +30,7 @@ time.sleep(600) if os.environ["ENDING"] == "never" else sys.exit(int(os.environ[
 
 @pytest.fixture
 def launch(tmp_path, pretend_gpus, loopback_only, monkeypatch):
-    files = {
-        "slime/train.py": TRAINER,
-        "slime/slime/utils/arguments.py": PARSER,
-        "Megatron-LM/megatron/training/__init__.py": "",
-        "Megatron-LM/megatron/core/transformer/transformer_layer.py": "post_self_attn_layernorm = None",
-    }
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    write_model(tmp_path / "m", SMALL_LLAMA)
+    write_scripted_slime(tmp_path, TRAINER, monkeypatch)
     pretend_gpus(8)
     monkeypatch.setenv("WANDB_API_KEY", SECRET)
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
@@ -100,7 +81,7 @@ def test_joining_a_cluster_stops_only_our_job(launch, loopback_only, monkeypatch
     monkeypatch.setenv("RAY_AUTH_TOKEN", "t" * 32)
     join = [*launch, "ray.address=http://127.0.0.1:8265"]
     assert "No Ray dashboard answers" in run(*join).stderr
-    head = [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--block", "--num-gpus=2", "--num-cpus=1"]
+    head = [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--block", "--num-gpus=2", "--num-cpus=4"]
     with (
         tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder,
         subprocess.Popen([*loopback_only, *head, "--disable-usage-stats", f"--temp-dir={folder}"]) as cluster,

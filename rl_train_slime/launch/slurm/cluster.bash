@@ -22,9 +22,10 @@ if [[ $reward_port ]]; then
   launch+=("env.CODERM_URL=http://$head_address:$reward_port")
 fi
 
-say "Starting Ray's head on $head_node ($head_address), and $((nodes - 1)) worker(s)."
+ray_folder=$(mktemp --dry-run "/tmp/rl-ray-$SLURM_JOB_ID-XXXXXX")
+say "Starting Ray's head on $head_node ($head_address), and $((nodes - 1)) worker(s). Their logs go to $ray_folder"
 ray=("${python[@]}" -m rl_train_slime.launch.ray_node "$head_address:$ray_port")
-"${on_head[@]}" "${ray[@]}" "${ray_head[@]}" "--temp-dir=/tmp/rl-ray-$SLURM_JOB_ID-$requeues" &
+"${on_head[@]}" "${ray[@]}" "${ray_head[@]}" "--temp-dir=$ray_folder" &
 services+=($!)
 "${on_workers[@]}" "${ray[@]}" "${ray_worker[@]}" &
 services+=($!)
