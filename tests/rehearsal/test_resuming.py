@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slime
 
 OPTIONS = [
     *("train.algorithm=gspo", "train.optimizer_steps=2", "train.token_loss=true", "train.importance_correction=true"),
-    *("train.mask_truncated=true", "train.overlong_penalty=1", "train.overlong_share=1", "rollout.max_tokens=40"),
+    *("train.mask_truncated=true", "train.overlong_penalty=1", "train.overlong_share=1", "rollout.max_tokens=12"),
 ]
 # One step at this rate moves the policy so far that answers from the reference would fail the log-prob check.
 FAR_FROM_THE_REFERENCE = ["train.kl_coef=0.01", "train.lr=3e-3"]
