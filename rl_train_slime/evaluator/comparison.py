@@ -73,8 +73,8 @@ class Comparison:
             lines.append("These problems are too few to detect any gap.")
         else:
             lines.append(f"A true gap of {100 * gap.detectable:.1f} points would be detected four times in five.")
-        if _POINT < gap.detectable <= 1 and any(before != after for before, after in self._changes.values()):
-            needed = math.ceil(count * (gap.detectable / _POINT) ** 2 / 100) * 100
+        needed = math.ceil(gap.problems_to_detect(_POINT) / 100) * 100
+        if gap.deviation and needed > count:
             lines.append(f"For one point it would take about {needed:,} such problems. More answers to each may help.")
         return "\n".join(map(printable, [*lines, *self._notes()]))
 

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from rl_train_slime.evaluation.statistics import Z_95
+
 LEVEL = 0.05
 _Z_FOR_POWER = 0.8416  # A power of 80%.
 _DRAWS = 50_000
@@ -30,6 +32,11 @@ class Gap:
     high: float
     detectable: float
     """The smallest true gap that this test would find four times in five, with this much noise."""
+    deviation: float
+    """Of one problem's difference, if neither model is better."""
+
+    def problems_to_detect(self, gap: float) -> float:
+        return max(((Z_95 + _Z_FOR_POWER) * self.deviation / gap) ** 2, _FEWEST_EXPECTED / gap)
 
     @property
     def is_significant(self) -> bool:
@@ -47,11 +54,12 @@ def paired_gap(differences: Sequence[float], clusters: Sequence[Hashable]) -> Ga
     p_value = min(1.0, float(chances[sums >= abs(total) - _ROUNDING].sum()))
     # The largest gap that is still noise, so the interval leaves 0 out exactly when the test says so.
     margin = float(sums[np.cumsum(chances[::-1])[::-1] > LEVEL][-1]) / count
-    detectable = margin + _Z_FOR_POWER * float(np.linalg.norm(sizes)) / count
+    deviation = float(np.linalg.norm(sizes)) / math.sqrt(count)
+    detectable = margin + _Z_FOR_POWER * deviation / math.sqrt(count)
     if len(sizes) < _FEWEST_TO_TELL:
         margin, detectable = max(margin, _UNSEEN / len(totals)), max(detectable, _FEWEST_EXPECTED / len(totals))
     mean = total / count
-    return Gap(mean, p_value, max(-1.0, mean - margin), min(1.0, mean + margin), detectable)
+    return Gap(mean, p_value, max(-1.0, mean - margin), min(1.0, mean + margin), detectable, deviation)
 
 
 def _sums_under_the_null(sizes: NDArray[np.float64]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:

@@ -85,5 +85,6 @@ def test_the_detectable_gap_is_found_four_times_in_five():
 
     detectable = fmean(gap.detectable for gap in gaps(0))
     found = gaps(detectable)
+    assert fmean(gap.problems_to_detect(detectable) for gap in found) == pytest.approx(378, rel=0.1)
     assert 0.72 <= fmean(gap.is_significant for gap in found) <= 0.88
     assert fmean(gap.low <= detectable <= gap.high for gap in found) >= 0.92
