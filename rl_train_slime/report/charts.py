@@ -144,7 +144,7 @@ def _held_out_charts(runs: Sequence[Run]) -> Iterator[Chart]:
         ("answered", "Finished the code block", "Held-out answers that had code to test. A gain here is format."),
         ("pass_rate_when_answered", "Passed when finished", "Of those, the share that passed."),
     ):
-        yield Chart(title, caption, [trace for run in runs for trace in _evaluated(run, field)], RATE)
+        yield Chart(title, caption, [trace for run in runs for trace in _evaluated(run, field)], PERCENT)
 
 
 def _status_charts(runs: Sequence[Run]) -> list[Chart]:

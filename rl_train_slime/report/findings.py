@@ -95,11 +95,12 @@ def _training_details(run: Run) -> Iterator[str]:
     for key, name, digits, unit in TRENDS:
         values = list(run.known(key).values())
         if change := mean_change(values):
+            count = steps_averaged(len(values))
             moved = "rose" if change.low > 0 else "fell" if change.high < 0 else "showed no clear change,"
             size, low, high = (f"{each:+z,.{digits}f}" for each in (change.size, change.low, change.high))
             yield (
                 f"The {name} {moved} from {change.before:z,.{digits}f}{unit} in the first "
-                f"{steps_averaged(len(values))} steps to {change.after:z,.{digits}f} in the last: "
+                f"{count} steps to {change.after:z,.{digits}f} in the last {count}: "
                 f"{size} (95% interval {low} to {high})."
             )
         elif values:
@@ -120,8 +121,6 @@ def _warnings(run: Run) -> Iterator[str]:
         yield f"Warning: the loss or gradient was not finite at {steps}, first at step {min(diverged):,}."
     if (share := _lately(run, "no_signal")) >= MOSTLY_NO_SIGNAL:
         yield f"Warning: in the last steps {share:.0%} of groups had no signal, so the model had little to learn from."
-    if (share := _lately(run, "truncated")) >= MOSTLY_TRUNCATED:
-        yield f"Warning: in the last steps {share:.0%} of answers reached the token limit, rollout.max_tokens."
 
 
 def _lately(run: Run, key: str) -> float:
@@ -132,6 +131,8 @@ def _lately(run: Run, key: str) -> float:
 def _caveats(run: Run) -> Iterator[str]:
     if str(run.settings.get("name")).endswith(REHEARSAL_SUFFIX):
         yield "This is a rehearsal. Its figures say nothing of the real run."
+    if (share := _lately(run, "truncated")) >= MOSTLY_TRUNCATED:
+        yield f"In the last steps {share:.0%} of answers reached the token limit, rollout.max_tokens."
     if missing := len(run.steps) - len(run.known("reward")):
         yield f"There is no reward for {counted(missing, 'step')}."
     if not run.evaluations:

@@ -57,7 +57,7 @@ const report = JSON.parse(document.getElementById("report-data").textContent);
       dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
       ...chart.layout,
       xaxis: { ...axis, ...(chart.by_step ? steps : {}), ...chart.layout.xaxis },
-      yaxis: { ...axis, hoverformat: ",.4~g", fixedrange: true, ...structuredClone(chart.layout.yaxis) },
+      yaxis: { ...axis, hoverformat: ",.4~g", exponentformat: "e", fixedrange: true, ...structuredClone(chart.layout.yaxis) },
     };
   }
 
