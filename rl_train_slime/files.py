@@ -1,16 +1,19 @@
 """Atomic writes: a reader sees the old file or the new one, never a part."""
 
 import contextlib
+import fcntl
 import json
 import os
 import shutil
 import stat
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from os import fsync
 from os.path import exists
 from pathlib import Path
 from typing import Any, Self
+
+from rl_train_slime.errors import UserError
 
 
 class Draft:
@@ -78,6 +81,18 @@ def write_json(path: Path, value: Any) -> None:
 
 def write_jsonl(path: Path, rows: Iterable[Any]) -> None:
     write_text(path, (json.dumps(row) + "\n" for row in rows))
+
+
+@contextlib.contextmanager
+def folder_lock(folder: Path, refusal: str) -> Iterator[int]:
+    """Keep other processes out. The lock lasts while any process holds the descriptor that this yields."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / ".lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(refusal) from None
+        yield lock.fileno()
 
 
 def nearest_existing(path: Path) -> Path:

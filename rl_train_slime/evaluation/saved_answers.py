@@ -9,7 +9,7 @@ from rl_train_slime.rewards import Answer, Verdict
 @dataclass(frozen=True)
 class SavedAnswer:
     group: int
-    """Which of the step's prompts it answers, counted from 0."""
+    """Which of the step's saved prompts it answers, counted from 0."""
     prompt: str
     response: str
     tokens: int
@@ -33,14 +33,14 @@ class Sampled:
     truncated: bool
 
 
-def first_groups(sampled: Iterable[Sampled], count: int) -> list[SavedAnswer]:
-    """Whole groups, since an answer is only better or worse than the others to its prompt."""
-    numbers: dict[Hashable, int] = {}
-    saved = []
+def some_groups(sampled: Iterable[Sampled], count: int) -> list[SavedAnswer]:
+    """Whole groups, to compare an answer with its rivals. Spread evenly, since neighbours in a file are often alike."""
+    groups: dict[Hashable, list[Sampled]] = {}
     for each in sampled:
-        if (group := numbers.setdefault(each.group, len(numbers))) < count:
-            saved.append(_saved(group, each))
-    return sorted(saved, key=lambda answer: answer.group)
+        groups.setdefault(each.group, []).append(each)
+    ordered, count = list(groups.values()), min(count, len(groups))
+    chosen = (ordered[number * len(ordered) // count] for number in range(count))
+    return [_saved(number, each) for number, group in enumerate(chosen) for each in group]
 
 
 def _saved(group: int, sampled: Sampled) -> SavedAnswer:

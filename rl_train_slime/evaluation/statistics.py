@@ -86,8 +86,11 @@ def gain_from_finishing(before: Evaluation, after: Evaluation) -> float | None:
     return (after.answered - before.answered) * fmean(rates) if rates else 0.0
 
 
-def interval(passed: Sequence[bool], clusters: Sequence[Hashable]) -> tuple[float, float]:
-    """Wilson's 95% interval, widened by as much as answers in one cluster pass or fail together."""
+def interval(passed: Sequence[float], clusters: Sequence[Hashable]) -> tuple[float, float]:
+    """Wilson's 95% interval, widened by as much as answers in one cluster pass or fail together.
+
+    Each of `passed` is an outcome, or a rate between 0 and 1.
+    """
     rate, size = fmean(passed), _effective_size(passed, clusters)
     spread = Z_95**2 / size
     centre = (rate + spread / 2) / (1 + spread)
@@ -95,7 +98,7 @@ def interval(passed: Sequence[bool], clusters: Sequence[Hashable]) -> tuple[floa
     return max(0.0, min(rate, centre - half)), min(1.0, max(rate, centre + half))
 
 
-def _effective_size(passed: Sequence[bool], clusters: Sequence[Hashable]) -> float:
+def _effective_size(passed: Sequence[float], clusters: Sequence[Hashable]) -> float:
     rate = fmean(passed)
     residuals: dict[Hashable, float] = defaultdict(float)
     for outcome, cluster in zip(passed, clusters, strict=True):

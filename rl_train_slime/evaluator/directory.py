@@ -1,9 +1,7 @@
 """An evaluation's folder: its files, its lock, and the settings that a resumed evaluation must keep."""
 
 import contextlib
-import fcntl
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,7 +10,7 @@ from pydantic import BaseModel, model_validator
 from rl_train_slime.errors import UserError, refuse_if_any
 from rl_train_slime.evaluator.journal import Journal
 from rl_train_slime.evaluator.samples import Keyed, Sample
-from rl_train_slime.files import write_json
+from rl_train_slime.files import folder_lock, write_json
 from rl_train_slime.models.source import read_json
 from rl_train_slime.progress import say
 from rl_train_slime.rewards import Status
@@ -74,15 +72,8 @@ class EvalDir:
             if file.exists():
                 raise UserError(f"{file} is not from rl-train eval, and would be replaced. Choose another --out.")
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        self.path.mkdir(parents=True, exist_ok=True)
-        with (self.path / ".lock").open("w") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UserError(f"Another process is using {self.path}. Stop it, or choose another --out.") from None
-            yield
+    def locked(self) -> contextlib.AbstractContextManager[int]:
+        return folder_lock(self.path, f"Another process is using {self.path}. Stop it, or choose another --out.")
 
     def settings(self) -> dict[str, Any]:
         stored = read_json(self.settings_file, "Name a folder that rl-train eval wrote.")

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from statistics import fmean
-from typing import cast
 
 from rl_train_slime.evaluation.statistics import interval
 from rl_train_slime.evaluator.directory import Score
@@ -23,5 +22,5 @@ def mean_pass_at(k: int, scores: Sequence[Score]) -> float:
 def pass_at_interval(k: int, scores: Sequence[Score]) -> tuple[float, float]:
     """The same interval as a training run's. It is never narrower than that of so many independent draws of k."""
     draws = min(score.graded for score in scores) // k
-    rates = cast(list[bool], [pass_at(k, score) for score in scores])  # Its arithmetic holds for any rates in [0, 1].
+    rates = [pass_at(k, score) for score in scores]
     return interval(rates * draws, [score.cluster for score in scores] * draws)

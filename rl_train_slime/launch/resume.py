@@ -1,14 +1,14 @@
 """May this launch use that run directory?"""
 
 import contextlib
-import fcntl
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
 from rl_train_slime.data.rows import Row
 from rl_train_slime.engines.saves import last_whole
 from rl_train_slime.errors import UserError, refuse_if_any
+from rl_train_slime.files import folder_lock
 from rl_train_slime.launch.planning import saves
 from rl_train_slime.models.reward_model import DEFAULT_PATH
 from rl_train_slime.recipes import Recipe
@@ -77,13 +77,5 @@ def _meaning(key: str, value: Any) -> Any:
     return list(parts_of(value).items()) if key in ("reward", "eval.reward") and value else value
 
 
-@contextlib.contextmanager
-def locked(run: RunDir) -> Iterator[int]:
-    """Keep other launches out. The lock lasts while any process holds the descriptor that this yields."""
-    run.path.mkdir(parents=True, exist_ok=True)
-    with (run.path / ".lock").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(f"Another launch is using {run.path}. Stop it, or choose another run.dir.") from None
-        yield lock.fileno()
+def locked(run: RunDir) -> contextlib.AbstractContextManager[int]:
+    return folder_lock(run.path, f"Another launch is using {run.path}. Stop it, or choose another run.dir.")

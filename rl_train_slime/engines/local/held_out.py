@@ -10,7 +10,7 @@ from rl_train_slime.data.rows import Row
 from rl_train_slime.engines.faults import FaultTally, describe_faults
 from rl_train_slime.engines.grading import grader_for
 from rl_train_slime.engines.local.grading import gathered, grade_together
-from rl_train_slime.evaluation.saved_answers import Sampled, SavedAnswer, first_groups
+from rl_train_slime.evaluation.saved_answers import Sampled, SavedAnswer, some_groups
 from rl_train_slime.evaluation.statistics import Evaluation, evaluate, with_model_reward
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.rewards import Answer, Verdict
@@ -54,9 +54,8 @@ def evaluate_held_out(
     sampled = [
         Sampled(number, answer, verdict, len(ids), ids[-1] not in trainer.eos_token_ids)
         for (number, answer, ids), verdict in zip(drawn, verdicts, strict=True)
-        if number < recipe.eval.saved_prompts
     ]
-    return result, first_groups(sampled, recipe.eval.saved_prompts)
+    return result, some_groups(sampled, recipe.eval.saved_prompts)
 
 
 def _sample(trainer: Any, recipe: Recipe, prompts: list[str]) -> list[list[int]]:

@@ -24,7 +24,7 @@ from rl_train_slime.engines.local.trainer import Lesson, RolloutTrainer
 from rl_train_slime.engines.rollouts import rollout_metrics, training_reward
 from rl_train_slime.engines.saves import last_whole
 from rl_train_slime.evaluation.gaming import describe_last
-from rl_train_slime.evaluation.saved_answers import first_groups
+from rl_train_slime.evaluation.saved_answers import some_groups
 from rl_train_slime.files import write_json
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.rewards import Grader, GraderFault
@@ -77,7 +77,7 @@ class Session(transformers.TrainerCallback):
                 self.trainer._log_metric(f"grader/{name}", value)
         if self.trainer.is_world_process_zero():
             step = self.trainer.state.global_step // recipe.train.optimizer_steps + 1
-            self.run.save_answers("train", step, first_groups(kept, recipe.run.saved_prompts))
+            self.run.save_answers("train", step, some_groups(kept, recipe.run.saved_prompts))
             if faults := describe_faults([each.verdict for each in kept + dropped]):
                 print(faults)
         return [

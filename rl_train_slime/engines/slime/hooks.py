@@ -16,7 +16,7 @@ from rl_train_slime.engines.slime.context import this_recipe, this_run
 from rl_train_slime.engines.slime.samples import answer_of, as_sampled, grading_times, note, verdict_of
 from rl_train_slime.engines.slime.sampling import take_dropped
 from rl_train_slime.evaluation.gaming import describe_last
-from rl_train_slime.evaluation.saved_answers import Sampled, first_groups
+from rl_train_slime.evaluation.saved_answers import Sampled, some_groups
 from rl_train_slime.evaluation.statistics import evaluate, with_model_reward
 from rl_train_slime.files import write_json
 from rl_train_slime.rewards import Grader, GraderFault, Status, Verdict
@@ -91,7 +91,7 @@ def record_rollout(rollout_id: int, args: Any, samples: list[Any], extra_metrics
     if isinstance(extra_metrics, dict):
         # slime plots what is under rollout/ against the step.
         extra_metrics.update({f"rollout/grader/{name}": value for name, value in metrics.items() if value is not None})
-    this_run().save_answers("train", step, first_groups(kept, recipe.run.saved_prompts))
+    this_run().save_answers("train", step, some_groups(kept, recipe.run.saved_prompts))
     row = {"step": step, **metrics, "rollout_seconds": rollout_time - progress.borrowed_seconds}
     progress.borrowed_seconds = 0.0
     if args.custom_megatron_init_path == trainer_hooks.PUBLIC_NAME and not args.debug_rollout_only:
@@ -120,7 +120,7 @@ def record_evaluation(rollout_id: int, args: Any, data: dict[str, Any], extra_me
     if MODEL_REWARD in parts_of(recipe.reward):
         result = with_model_reward(result, verdicts, rewarded)
     sampled = (as_sampled(each, str(each.prompt), verdict) for each, verdict in zip(samples, verdicts, strict=True))
-    this_run().save_answers("eval", step, first_groups(sampled, recipe.eval.saved_prompts))
+    this_run().save_answers("eval", step, some_groups(sampled, recipe.eval.saved_prompts))
     this_run().add_evaluation(result)
     logging.getLogger(__name__).info(describe_last(this_run().evaluations()))
     if result.pass_rate is not None:
