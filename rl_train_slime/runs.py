@@ -58,6 +58,10 @@ class RunDir:
         return self.path / "wandb_id.txt"
 
     @property
+    def ray_job_file(self) -> Path:
+        return self.path / "ray_job.txt"
+
+    @property
     def log_file(self) -> Path:
         return self.path / "train.log"
 

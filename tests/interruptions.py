@@ -75,12 +75,12 @@ def kill_everything(launcher):
                 end(process)
     launcher.wait()
     wait_for(lambda: not still_running(processes))
-    return Path("output").read_text()
 
 
 def kill_at(moment, command):
     with held_at(moment, command) as (launcher, _):
-        return kill_everything(launcher)
+        kill_everything(launcher)
+    return Path("output").read_text()
 
 
 def kill_in_the_save_of(step, command, blocked_file, has_begun):
@@ -90,7 +90,8 @@ def kill_in_the_save_of(step, command, blocked_file, has_begun):
         os.mkfifo(blocked_file)
         hold.unlink()
         reach(launcher, has_begun)
-        return kill_everything(launcher)
+        kill_everything(launcher)
+    return Path("output").read_text()
 
 
 def prompts_of_each_step(folder):

@@ -1,7 +1,8 @@
 """What this machine has, found without importing torch."""
 
-import contextlib
+import itertools
 import os
+import random
 import re
 import socket
 import subprocess
@@ -10,6 +11,7 @@ from collections.abc import Mapping
 import psutil
 
 NVIDIA_SMI_SECONDS = 60
+QUIET_PORTS = range(22000, 32000)  # Above Ray's and slime's, and below those that Linux hands out.
 
 
 def gpu_count() -> int:
@@ -69,8 +71,9 @@ def is_free(port: int, host: str = "127.0.0.1") -> bool:
 
 
 def free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as held:
-        return [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+    """Not from the kernel's own range, where it could give one to Ray before its slower owner binds it."""
+    candidates = random.SystemRandom().sample(QUIET_PORTS, len(QUIET_PORTS))
+    return list(itertools.islice(filter(is_free, candidates), count))
 
 
 def _nvidia_smi(*arguments: str) -> str:

@@ -1,10 +1,11 @@
 """A run's checkpoints, whichever engine wrote them."""
 
-import zipfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+ZIP_END, ZIP_END_BYTES = b"PK\x05\x06", 22
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Save(ABC):
 
     @abstractmethod
     def flaw(self) -> str | None:
-        """Why a run cannot go on from it, or None if it is whole."""
+        """Why a run cannot go on from it, or None if it is whole. A failed read says neither, and raises."""
 
 
 def last_whole(saves: Sequence[Save]) -> Save | None:
@@ -32,9 +33,24 @@ def numbered_folders(root: Path, prefix: str) -> list[tuple[int, Path]]:
 
 
 def missing(files: Iterable[Path]) -> str | None:
-    return next((f"{file.name} is missing" for file in files if not file.is_file() or not file.stat().st_size), None)
+    return next((f"{file.name} is missing" for file in files if not _has_content(file)), None)
+
+
+def _has_content(file: Path) -> bool:
+    try:
+        # Listing the folder makes NFS forget that the file was absent a moment ago.
+        return file in file.parent.iterdir() and file.stat().st_size > 0
+    except FileNotFoundError:
+        return False
 
 
 def torn_archive(files: Iterable[Path]) -> str | None:
-    """torch saves zips, whose index comes last."""
-    return next((f"{file.name} is cut short" for file in files if not zipfile.is_zipfile(file)), None)
+    """torch saves zips. `zipfile.is_zipfile` will not do, since it takes a failed read for a torn file."""
+    torn = (file for file in files if not ending_of(file, ZIP_END_BYTES).startswith(ZIP_END))
+    return next((f"{file.name} is cut short" for file in torn), None)
+
+
+def ending_of(file: Path, size: int) -> bytes:
+    with file.open("rb") as stream:
+        stream.seek(max(0, file.stat().st_size - size))
+        return stream.read()

@@ -4,6 +4,7 @@ Usage: dashboard ADDRESS NODES
 """
 
 import contextlib
+import functools
 import sys
 import time
 import uuid
@@ -19,6 +20,7 @@ from rl_train_slime.launch.ray_token import TOKEN_VARIABLE, users_token
 REQUEST_SECONDS = 20
 JOIN_SECONDS = 900  # A node may first have to unpack a container.
 AGENT_SECONDS = 120
+UNFINISHED = ("PENDING", "RUNNING")
 Pause = Callable[[], None]
 
 
@@ -71,7 +73,7 @@ class Dashboard:
         deadline = time.monotonic() + seconds
         try:
             self._ask_patiently(pause, "POST", "jobs/", json=submission)
-            while (job := self._ask_patiently(pause, "GET", f"jobs/{name}"))["status"] in ("PENDING", "RUNNING"):
+            while (job := self._ask_patiently(pause, "GET", f"jobs/{name}"))["status"] in UNFINISHED:
                 if time.monotonic() > deadline:
                     raise UserError(f"The Ray cluster at {self.address} did not finish a job in {seconds:.0f} seconds.")
                 pause()
@@ -79,6 +81,20 @@ class Dashboard:
         finally:
             with contextlib.suppress(UserError):
                 self._ask("POST", f"jobs/{name}/stop")
+
+    def end_job(self, name: str) -> None:
+        """Returns once the job has ended, or if this cluster never had it."""
+        pause, deadline = functools.partial(time.sleep, 1), time.monotonic() + AGENT_SECONDS
+        while any(
+            job["submission_id"] == name and job["status"] in UNFINISHED
+            for job in self._ask_patiently(pause, "GET", "jobs/")
+        ):
+            if time.monotonic() > deadline:
+                raise UserError(
+                    f"This run's earlier job {name} on {self.address} does not stop. End it, and try again."
+                )
+            self._ask_patiently(pause, "POST", f"jobs/{name}/stop")
+            pause()
 
     def _ask_patiently(self, pause: Pause, method: str, route: str, **options: Any) -> Any:
         """A new cluster's job agent starts after its dashboard, and a busy dashboard can drop a request."""

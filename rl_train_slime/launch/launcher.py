@@ -12,13 +12,14 @@ from rl_train_slime.engines.slime.checkpoints import evaluation_is_owed
 from rl_train_slime.errors import UserError
 from rl_train_slime.files import write_json
 from rl_train_slime.launch import reward_server
+from rl_train_slime.launch.dashboard import Dashboard
 from rl_train_slime.launch.environments import environment_python, our_requirements, package_path
-from rl_train_slime.launch.planning import make_plan, saved_step
+from rl_train_slime.launch.planning import make_plan
 from rl_train_slime.launch.preflight import preflight
 from rl_train_slime.launch.resume import locked, resume_step
 from rl_train_slime.launch.retention import Pruner, pass_over_later_saves
 from rl_train_slime.launch.summary import describe, write_summary
-from rl_train_slime.launch.supervision import STOP_STATUSES, Supervision
+from rl_train_slime.launch.supervision import Supervision
 from rl_train_slime.launch.tracking import wandb_variables
 from rl_train_slime.models.source import fetch_model, find_model
 from rl_train_slime.recipes import Recipe
@@ -63,7 +64,7 @@ def _has_local_packages() -> bool:
 def run_plan(recipe: Recipe, plan: Plan, data: Mapping[Split, list[Row]], *, loopback_only: bool = False) -> int:
     run = RunDir(recipe.run_dir)
     with locked(run) as lock:
-        step = resume_step(recipe, data)
+        step = _step_to_go_on_from(run, recipe, data)
         if step == recipe.steps and run.summary_file.exists():
             print(f"{run.path} has already finished. Raise train.steps to go on, or choose another run.dir.")
         elif status := _train(run, recipe, _prepared(run, recipe, plan, data, step), step, lock, loopback_only):
@@ -73,6 +74,13 @@ def run_plan(recipe: Recipe, plan: Plan, data: Mapping[Split, list[Row]], *, loo
             return status
         print(describe(write_summary(run, recipe)))
     return 0
+
+
+def _step_to_go_on_from(run: RunDir, recipe: Recipe, data: Mapping[Split, list[Row]]) -> int:
+    # A job on a joined cluster outlives a launcher whose machine failed, and would go on writing here.
+    if recipe.ray.address and run.ray_job_file.exists():
+        Dashboard(recipe.ray.address).end_job(run.ray_job_file.read_text(encoding="utf-8").strip())
+    return resume_step(recipe, data)
 
 
 def _prepared(run: RunDir, recipe: Recipe, plan: Plan, data: Mapping[Split, list[Row]], step: int) -> Plan:
@@ -92,15 +100,16 @@ def _train(run: RunDir, recipe: Recipe, plan: Plan, step: int, lock: int, loopba
         for restart in itertools.count(1):
             status = _attempt(run, recipe, plan, step, supervision)
             # Before its first step, or with a reason that it has stated, a run would only fail again.
-            crashed = status and status not in STOP_STATUSES and not run.stop_file.exists()
+            crashed = status and not supervision.was_stopped and not run.stop_file.exists()
             was_training = restart > 1 or any(row["step"] > step for row in run.metrics())
-            if not crashed or not was_training or restart > recipe.run.restarts or supervision.stop_signal:
+            if not crashed or not was_training or restart > recipe.run.restarts:
                 break
             notice = f"The run crashed with status {status}. Restart {restart} of {recipe.run.restarts} follows."
             print(notice, file=sys.stderr, flush=True)
             with run.log_file.open("a", encoding="utf-8") as log:
                 print(notice, file=log)
-            step, argv = saved_step(recipe), make_plan(recipe, find_model(recipe.model.path), plan.argv[0]).argv
+            step = _step_to_go_on_from(run, recipe, {})
+            argv = make_plan(recipe, find_model(recipe.model.path), plan.argv[0]).argv
             plan = plan.model_copy(update={"argv": argv})
     return status
 

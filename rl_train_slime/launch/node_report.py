@@ -9,6 +9,7 @@ import json
 import os
 import socket
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -25,6 +26,7 @@ from rl_train_slime.rewards.catalogue import MODEL_REWARD, is_remote
 from rl_train_slime.sandbox import Limits
 
 BUSY_SHARE = 0.25
+FREEING_SECONDS = 30  # A crashed job takes a while to give its memory back.
 TOKEN_FILE = "launcher"
 
 
@@ -110,9 +112,13 @@ def gpu_problems(expected: Expected, wanted: int) -> Iterator[str]:
         yield f"Ray offers {wanted} GPU(s), and nvidia-smi shows {len(visible)}. Check the driver and Ray's --num-gpus."
     elif not all(device.isdigit() for device in visible[:wanted]):
         yield "slime needs CUDA_VISIBLE_DEVICES to list GPUs by number, not by UUID."
+    deadline = time.monotonic() + FREEING_SECONDS
     for number, device in enumerate(visible[:wanted]):
-        if number != expected.reward_gpu and (share := gpu_memory_in_use(device)) > BUSY_SHARE:
-            yield f"GPU {device} already has {share:.0%} of its memory in use. Stop what nvidia-smi shows there."
+        while number != expected.reward_gpu and (share := gpu_memory_in_use(device)) > BUSY_SHARE:
+            if time.monotonic() > deadline:
+                yield f"GPU {device} already has {share:.0%} of its memory in use. Stop what nvidia-smi shows there."
+                break
+            time.sleep(1)
 
 
 def network_problems() -> Iterator[str]:

@@ -11,6 +11,7 @@ from typing import IO
 
 import psutil
 
+from rl_train_slime.launch.linux import terminate_with_parent
 from rl_train_slime.recipes.secrets import secret_values
 
 GRACE_SECONDS = 5
@@ -21,7 +22,10 @@ class Child:
 
     def __init__(self, argv: Sequence[str], env: Mapping[str, str], log: Path, *, echo: bool = False) -> None:
         self.log = log
-        self.process = subprocess.Popen(argv, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        # Should we be killed, it must not go on writing into a run directory that is no longer locked.
+        self.process = subprocess.Popen(
+            argv, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, preexec_fn=terminate_with_parent
+        )
         secrets = [os.fsencode(value) for value in secret_values(env)]
         self._copier = threading.Thread(target=_copy, args=(self.process.stdout, log, secrets, echo), daemon=True)
         self._copier.start()

@@ -2,7 +2,7 @@
 
 This runs as a script in the trainer's environment, which has the cluster's version of Ray. `ray job submit`
 will not do: it quotes arguments for Windows and then hands them to a POSIX shell.
-Usage: ray_job.py ADDRESS PLAN.json [NODE_ADDRESS...]
+Usage: ray_job.py ADDRESS JOB PLAN.json [NODE_ADDRESS...]
 """
 
 import asyncio
@@ -12,7 +12,6 @@ import shlex
 import signal
 import sys
 import time
-import uuid
 from pathlib import Path
 from typing import Any
 
@@ -64,11 +63,10 @@ def stop(client: Any, job: str) -> None:
         print(f"Ray did not confirm that the job {job} has stopped.")
 
 
-async def main(address: str, plan_file: str, *nodes: str) -> int:
+async def main(address: str, job: str, plan_file: str, *nodes: str) -> int:
     from ray.job_submission import JobSubmissionClient
 
     plan = json.loads(Path(plan_file).read_text(encoding="utf-8"))
-    job = f"rl-train-{uuid.uuid4().hex[:12]}"
     client = await patiently(JobSubmissionClient, address)
     # Paths in users' own flags are relative to where they launched.
     entrypoint = f"cd {shlex.quote(str(Path.cwd()))} && exec {shlex.join(plan['argv'])}"

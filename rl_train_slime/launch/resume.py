@@ -1,12 +1,13 @@
 """May this launch use that run directory?"""
 
 import contextlib
+import math
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
 from rl_train_slime.data.rows import Row
-from rl_train_slime.engines.saves import last_whole
+from rl_train_slime.engines.saves import Save, last_whole
 from rl_train_slime.errors import UserError, refuse_if_any
 from rl_train_slime.files import folder_lock
 from rl_train_slime.launch.planning import saves
@@ -49,10 +50,7 @@ def resume_step(recipe: Recipe, data: Mapping[Split, list[Row]]) -> int:
         raise UserError(f"{run.path} holds {held}.")
     if step == 0 and run.summary_file.exists():
         raise UserError(f"{run.path} has finished, and its checkpoints are gone. Choose another run.dir.")
-    if step == 0 and found and found[-1].step > stored.save_every:
-        # A kill tears only the save that it interrupts, so this is something else, and days of work are at stake.
-        flaws = [f"{save.folder.name}: {save.flaw()}." for save in found]
-        refuse_if_any(f"{run.checkpoints} has no whole checkpoint. Repair one, or choose another run.dir:", flaws)
+    _refuse_more_than_a_torn_save(run, stored, [save for save in found if save.step > step], step)
     if step == 0:
         return 0
     changes = [
@@ -65,10 +63,26 @@ def resume_step(recipe: Recipe, data: Mapping[Split, list[Row]]) -> int:
         for split, rows in data.items()
         if run.data_file(split).exists() and run.rows(split) != rows
     ]
+    keep, kept = recipe.train.keep_checkpoints, stored.train.keep_checkpoints
+    if keep and keep < (kept or math.inf) and len(found) > keep + 1:
+        changes.append(
+            f"train.keep_checkpoints was {kept or 'unset'}, and {keep} would delete some of its {len(found)} "
+            "checkpoints. To lower it, first remove those that you do not want."
+        )
     if step > recipe.steps:
         changes.append(f"It has already trained {step} steps, more than this recipe's {recipe.steps}.")
     refuse_if_any(f"{run.path} holds a different run. Choose another run.dir, or undo the changes:", changes)
     return step
+
+
+def _refuse_more_than_a_torn_save(run: RunDir, stored: Recipe, later: list[Save], step: int) -> None:
+    """A kill tears only the save that it interrupts. Anything else is for the user to judge, with days at stake."""
+    if len(later) > 1 or (later and step == 0 and later[0].step > stored.save_every):
+        since = f" after step {step}" if step else ""
+        refuse_if_any(
+            f"{run.checkpoints} has no whole checkpoint{since}. Repair one, or move these away to train them again:",
+            [f"{save.folder.name}: {save.flaw()}." for save in later],
+        )
 
 
 def _meaning(key: str, value: Any) -> Any:

@@ -1,7 +1,6 @@
 """Which checkpoints a run keeps."""
 
 import shutil
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,6 +8,7 @@ from rl_train_slime.engines.saves import Save
 from rl_train_slime.engines.slime.saves import track
 from rl_train_slime.errors import UserError
 from rl_train_slime.launch.planning import saves
+from rl_train_slime.progress import say
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.runs import RunDir
 
@@ -50,7 +50,7 @@ class Pruner:
                 self._remove_old([save for save in found if save.step <= self._newest])
         except (OSError, UserError) as error:
             if not self._complained:  # A full disk later is better than stopping the run now.
-                print(f"Warning: old checkpoints could not be removed: {error}", file=sys.stderr, flush=True)
+                say(f"Warning: old checkpoints could not be removed: {error}")
             self._complained = True
 
     def _remove_old(self, found: list[Save]) -> None:
@@ -63,6 +63,7 @@ class Pruner:
         for save in whole[:-keep]:
             if not best or save != best[0]:
                 _move(save, trash)  # First, so that nobody finds half of it.
+                say(f"Removed the checkpoint of step {save.step}, since train.keep_checkpoints is {keep}.")
         shutil.rmtree(trash, ignore_errors=True)
 
 

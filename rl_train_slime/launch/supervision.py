@@ -31,7 +31,7 @@ class Supervision:
         self._lock = lock
         self._supervisor: subprocess.Popen[bytes] | None = None
         self._previous: dict[signal.Signals, Any] = {}
-        self.stop_signal = 0
+        self._stop_signal = 0
 
     def __enter__(self) -> Self:
         # nohup sets SIGHUP to be ignored, and that choice stands.
@@ -43,8 +43,14 @@ class Supervision:
         for each, handler in self._previous.items():
             signal.signal(each, handler)
 
+    @property
+    def was_stopped(self) -> bool:
+        """By a signal to us or to the supervisor. One that was killed has left its processes still ending."""
+        status = (self._supervisor and self._supervisor.returncode) or 0
+        return bool(self._stop_signal) or status < 0 or status in STOP_STATUSES
+
     def _stop(self, number: int, frame: object = None) -> None:
-        self.stop_signal = number
+        self._stop_signal = number
         if self._supervisor:
             self._supervisor.send_signal(number)
 
@@ -54,8 +60,8 @@ class Supervision:
         supervisor = self._supervisor = subprocess.Popen(
             self._command, stdin=subprocess.DEVNULL, start_new_session=True, pass_fds=[self._lock]
         )
-        if self.stop_signal:
-            self._stop(self.stop_signal)
+        if self._stop_signal:
+            self._stop(self._stop_signal)
         while True:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 status = supervisor.wait(CHORE_SECONDS)

@@ -20,6 +20,7 @@ import httpx
 from rl_train_slime.engines.machine import free_ports
 from rl_train_slime.engines.plan import Cluster, Plan, Service, TwoNodeCluster
 from rl_train_slime.errors import UserError
+from rl_train_slime.files import write_text
 from rl_train_slime.launch import linux
 from rl_train_slime.launch.dashboard import Dashboard, Node, Silent
 from rl_train_slime.launch.node_checks import check_nodes
@@ -128,7 +129,9 @@ class Supervisor:
     def _submission(self, cluster: Cluster) -> list[str]:
         # The preflight has already checked a cluster that is only this machine.
         nodes = self._checked_nodes(cluster) if self.two_nodes or not cluster.start else []
-        job = [self.plan.argv[0], "-P", str(RAY_JOB), cluster.address, str(self.run.plan_file)]
+        name = f"rl-train-{secrets.token_hex(6)}"
+        write_text(self.run.ray_job_file, [name, "\n"])
+        job = [self.plan.argv[0], "-P", str(RAY_JOB), cluster.address, name, str(self.run.plan_file)]
         return job + [node.address for node in nodes]
 
     def _checked_nodes(self, cluster: Cluster) -> list[Node]:

@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 from clusters import write_scripted_slime
+from interruptions import kill_everything
 from support import BUNDLED, RL_TRAIN, run, still_running, succeeded, wait_for
 
 SECRET = "0123456789abcdef" * 2
@@ -98,7 +99,18 @@ def test_joining_a_cluster_stops_only_our_job(launch, loopback_only, monkeypatch
             assert not still_running([job])
             for process in still_running(leftovers):
                 process.kill()
+            Path("started.json").unlink()
+            with subprocess.Popen([*join, "env.ENDING=never"]) as launcher:
+                try:
+                    orphan = psutil.Process(started()["pid"])
+                    leftovers = orphan.children()
+                finally:
+                    kill_everything(launcher)
+            assert still_running([orphan])
             assert "nothing to learn from" in succeeded(run(*join, "env.ENDING=0")).stdout
+            assert not still_running([orphan])
+            for process in still_running(leftovers):
+                process.kill()
         finally:
             for process in [*psutil.Process(cluster.pid).children(recursive=True), cluster]:
                 process.kill()

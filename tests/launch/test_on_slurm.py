@@ -131,3 +131,13 @@ def test_no_requeue_after_a_mistake_or_past_the_bound_or_after_scancel(scripted)
     starts(2)
     scripted("scancel", job)
     assert (scripted.outcome(job), scripted.field(job, "Restarts")) == ("CANCELLED", "0")
+
+
+def test_a_worker_that_dies_requeues_the_job(scripted):
+    job = scripted.submit(script(*TWO_NODES))
+    starts(1)
+    raylets = [each for each in processes_of(job) if each.name() == "raylet"]
+    [worker] = [each for each in raylets if f"--node_ip_address={WORKER_ADDRESS}" in each.cmdline()]
+    worker.kill()
+    assert scripted.outcome(job) == "PENDING"
+    assert "Ray has lost a node. Requeue 1 of" in Path("job.out").read_text()

@@ -1,13 +1,17 @@
+import contextlib
+import errno
 import json
 import random
 import shutil
 import signal
 import sys
 import zipfile
+from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
-from support import write_megatron_checkpoint
+from support import still_running, wait_for, write_megatron_checkpoint
 
 from rl_train_slime.checkpoints.dist_metadata import Metadata, write_metadata
 from rl_train_slime.checkpoints.locations import TRACKER
@@ -22,6 +26,7 @@ from rl_train_slime.launch.retention import Pruner, pass_over_later_saves
 from rl_train_slime.launch.tracking import wandb_variables
 from rl_train_slime.models.source import find_model
 from rl_train_slime.recipes import load_recipe
+from rl_train_slime.recipes.loader import replace
 from rl_train_slime.runs import RunDir
 
 HEADER = json.dumps({"w": {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}}).encode()
@@ -98,6 +103,37 @@ def test_only_a_torn_first_save_lets_a_run_start_again(engine):
     run, recipe = run_with(engine, [])
     with pytest.raises(UserError, match=r"(?s)no whole checkpoint.*is missing"):
         resume_step(recipe, {})
+
+
+def test_two_checkpoints_are_never_passed_over():
+    run, recipe = run_with("slime", [1, 2, 3])
+    (run.checkpoints / TRACKER).write_text("0")
+    with pytest.raises(UserError, match=r"(?s)after step 1.*iter_0000001.*names an earlier one.*iter_0000002"):
+        resume_step(recipe, {})
+
+
+@pytest.mark.parametrize(
+    ("engine", "name"), [("slime", FILES["slime"][2]), *(("local", each) for each in FILES["local"])]
+)
+def test_a_failed_read_is_not_a_torn_file(engine, name, monkeypatch):
+    run, recipe = run_with(engine, [2, 3])
+    really_open = Path.open
+
+    def open_or_fail(path, *args, **kwargs):
+        if path == run.checkpoints / name:
+            raise OSError(errno.EIO, "Input/output error")
+        return really_open(path, *args, **kwargs)
+
+    monkeypatch.setattr(Path, "open", open_or_fail)
+    with pytest.raises(OSError, match="Input/output"):
+        resume_step(recipe, {})
+
+
+def test_forgetting_to_keep_all_deletes_nothing():
+    _, recipe = run_with("slime", range(1, 6), "train.keep_checkpoints=")
+    assert resume_step(replace(recipe, {"train.keep_checkpoints": 4}), {}) == 5
+    with pytest.raises(UserError, match="was unset, and 3 would delete some of its 5"):
+        resume_step(replace(recipe, {"train.keep_checkpoints": 3}), {})
 
 
 @pytest.mark.parametrize("engine", FILES)
@@ -178,3 +214,14 @@ class TestRestarts:
     def test_nor_a_request_to_stop(self, attempts):
         ending = "import os, time; os.kill(os.getppid(), 15); time.sleep(60)"
         assert attempts(ending)[:2] == (128 + signal.SIGTERM, 1)
+
+    def test_a_killed_supervisor_takes_its_trainer_along(self, attempts):
+        ending = "import os, time; open('pid', 'w').write(str(os.getpid())); os.kill(os.getppid(), 9); time.sleep(600)"
+        assert attempts(ending)[:2] == (128 + signal.SIGKILL, 1)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            trainer = psutil.Process(int(Path("pid").read_text()))
+            wait_for(lambda: not still_running([trainer]))
+
+    def test_one_never_starts_over_past_damaged_checkpoints(self, attempts):
+        with pytest.raises(UserError, match="no whole checkpoint"):
+            attempts("import os; os.makedirs('r/checkpoints/checkpoint-7'); exit(7)")

@@ -35,7 +35,9 @@ class LocalSave(Save):
         for file in files:
             try:
                 read_header(file)
-            except UserError:
+            except UserError as error:
+                if isinstance(error.__context__, OSError):
+                    raise error.__context__ from None
                 return f"{file.name} is cut short"
         return None if files else "its weights are missing"
 

@@ -95,6 +95,13 @@ class Session(transformers.TrainerCallback):
             file = position_file(self.run.checkpoints, self.trainer.state.global_step)
             write_json(file, {"batches_drawn": self.sampler.batches_drawn})
 
+    def on_train_begin(self, args: Any, state: Any, control: Any, optimizer: Any, lr_scheduler: Any, **_: Any) -> None:
+        # A checkpoint has the rate of its own schedule, which is 0 at the end of a run that has since been lengthened.
+        for group, rate, schedule in zip(
+            optimizer.param_groups, lr_scheduler.base_lrs, lr_scheduler.lr_lambdas, strict=True
+        ):
+            group["lr"] = rate * schedule(lr_scheduler.last_epoch)
+
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         step, partway = divmod(state.global_step, self.recipe.train.optimizer_steps)
         control.should_save = not partway and (step % self.recipe.save_every == 0 or step == self.recipe.steps)

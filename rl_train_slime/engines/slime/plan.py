@@ -32,11 +32,8 @@ def problems(recipe: Recipe, model: ModelSource, table: FlagTable | None = None)
         flags, refused = _flags(recipe, model, table, saved_step(recipe))
     except UserError as error:
         return [*found, str(error)]
-    if _resume_samples_reference(recipe) and "load" in flags:
-        found.append(
-            "slime would sample the first rollout of this resumed run from the reference model, because "
-            "slime.custom-megatron-init-path replaces the function that prevents it. Leave that flag out."
-        )
+    if "load" in flags and (obstacle := _obstacle_to_resuming(recipe)):
+        found.append(f"This run cannot be resumed, because {obstacle}.")
     return found + refused + flag_problems(flags, table)
 
 
@@ -59,9 +56,13 @@ def _flags(recipe: Recipe, model: ModelSource, table: FlagTable, step: int) -> t
     return merge(ours, recipe, table)
 
 
-def _resume_samples_reference(recipe: Recipe) -> bool:
+def _obstacle_to_resuming(recipe: Recipe) -> str | None:
+    if recipe.slime.get("no-save-optim"):
+        return "slime.no-save-optim leaves the optimizer out of its checkpoints"
     has_reference = recipe.train.kl_coef > 0 or recipe.slime.get("kl-coef", 0) not in (0, "0", "0.0")
-    return has_reference and not recipe.gpus.colocate and "custom-megatron-init-path" in recipe.slime
+    if has_reference and not recipe.gpus.colocate and "custom-megatron-init-path" in recipe.slime:
+        return "slime would sample from the reference model while slime.custom-megatron-init-path replaces our hook"
+    return None
 
 
 def _flag_that_stops_at_a_fault(recipe: Recipe) -> str | None:
@@ -89,8 +90,8 @@ def _notes(recipe: Recipe, model: ModelSource, step: int) -> list[str]:
         notes.append(f"The last evaluation is after step {recipe.steps - late}; eval.every decides that.")
     if recipe.parallel.tokens_per_gpu * recipe.parallel.cp <= recipe.rollout.max_tokens:
         notes.append("The longest answers exceed parallel.tokens_per_gpu x parallel.cp, and may run out of memory.")
-    if _resume_samples_reference(recipe):
-        notes.append("With a KL term and your own custom-megatron-init-path, this run cannot be resumed.")
+    if obstacle := _obstacle_to_resuming(recipe):
+        notes.append(f"This run cannot be resumed once it stops, because {obstacle}.")
     if flag := _flag_that_stops_at_a_fault(recipe):
         notes.append(f"With slime.{flag}, one answer that the grader fails on may stop the run. See docs/slime.md.")
     return notes + option_notes(recipe) + cluster_notes(recipe)

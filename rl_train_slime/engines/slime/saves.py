@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from rl_train_slime.checkpoints.locations import METADATA, TRACKER
-from rl_train_slime.engines.saves import Save, last_whole, missing, numbered_folders, torn_archive
+from rl_train_slime.engines.saves import Save, ending_of, last_whole, missing, numbered_folders, torn_archive
 from rl_train_slime.errors import UserError
 from rl_train_slime.files import write_text
 from rl_train_slime.recipes import Recipe
@@ -41,7 +41,7 @@ class MegatronSave(Save):
             sizes = read_metadata(self.folder).file_sizes
         except UserError:
             # Metadata that is whole but new to us is for Megatron to judge. It must not cost a run its checkpoints.
-            return None if (self.folder / METADATA).read_bytes().endswith(END_OF_PICKLE) else f"{METADATA} is cut short"
+            return None if ending_of(self.folder / METADATA, 1) == END_OF_PICKLE else f"{METADATA} is cut short"
         short = (f"{file.name} is cut short" for file, size in sizes.items() if file.stat().st_size < size)
         return missing(file for file, size in sizes.items() if size) or next(short, None)
 

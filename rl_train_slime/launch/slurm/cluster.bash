@@ -29,5 +29,7 @@ ray=("${python[@]}" -m rl_train_slime.launch.ray_node "$head_address:$ray_port")
 services+=($!)
 "${on_workers[@]}" "${ray[@]}" "${ray_worker[@]}" &
 services+=($!)
-"${on_head[@]}" "${python[@]}" -m rl_train_slime.launch.dashboard "$dashboard" "$nodes" &
+wait_for_nodes=("${on_head[@]}" "${python[@]}" -m rl_train_slime.launch.dashboard "$dashboard" "$nodes")
+"${wait_for_nodes[@]}" &
 await
+count_nodes=("${wait_for_nodes[@]}")

@@ -1,5 +1,6 @@
 requeues=${SLURM_RESTART_COUNT:-0}
 services=()
+count_nodes=() # Set once a cluster is up.
 
 say() { printf 'rl-train: %s\n' "$*" >&2; }
 
@@ -22,22 +23,30 @@ requeue() {
   scontrol requeue "$SLURM_JOB_ID" || say "Slurm refused to requeue. Submit this script again to resume."
 }
 
+services_run() {
+  local service
+  for service in "${services[@]}"; do kill -0 "$service" 2>/dev/null || return 1; done
+}
+
 # Pre-emption with a grace time stops only the steps, and Slurm does not requeue a job that then ends by itself.
 fail() {
-  if [[ $(job_field PreemptTime) == [0-9]* ]]; then requeue "The job is being pre-empted"; fi
+  if [[ $(job_field PreemptTime) == [0-9]* ]]; then
+    requeue "The job is being pre-empted"
+  elif ((${#count_nodes[@]})) && [[ $(job_field JobState) == RUNNING ]]; then
+    # Ray misses a failed node minutes before Slurm does.
+    if ! services_run || ! timeout 120 "${count_nodes[@]}"; then requeue "Ray has lost a node"; fi
+  fi
   exit "$1"
 }
 
 # Wait for the latest background step. bash runs no trap while a command is in the foreground.
 await() {
-  local awaited=$! service
+  local awaited=$!
   while kill -0 "$awaited" 2>/dev/null; do
-    for service in "${services[@]}"; do
-      if ! kill -0 "$service" 2>/dev/null; then
-        say "Ray has stopped on a node, so the job ends."
-        fail 1
-      fi
-    done
+    if ! services_run; then
+      say "Ray has stopped on a node."
+      fail 1
+    fi
     sleep 1 || true
   done
   wait "$awaited" || fail $?

@@ -50,3 +50,23 @@ def test_a_run_killed_in_a_step_a_save_and_its_last_evaluation_ends_like_an_unbr
     assert "already finished" in succeeded(run(*command)).stdout
     for row in read_jsonl("r/metrics.jsonl"):
         assert 0 < row["grading_seconds"] < row["rollout_seconds"] < row["seconds"] - row["train_seconds"] + 1e-6
+
+
+def test_a_finished_schedule_goes_on_when_the_run_is_lengthened():
+    import torch
+    import transformers
+
+    from rl_train_slime.engines.local.train import Session
+
+    def scheduled(steps):
+        optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+        return optimizer, transformers.get_linear_schedule_with_warmup(optimizer, 0, steps)
+
+    finished, resumed = scheduled(1), scheduled(4)
+    for part in finished:
+        part.step()
+    for old, new in zip(finished, resumed, strict=True):
+        new.load_state_dict(old.state_dict())
+    assert resumed[0].param_groups[0]["lr"] == 0
+    Session.on_train_begin(None, None, None, None, *resumed)
+    assert resumed[0].param_groups[0]["lr"] == 0.75

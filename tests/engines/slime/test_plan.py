@@ -208,6 +208,15 @@ class TestTraps:
         assert "load" in flags("run.dir=r", kl)
         assert "load" in flags("run.dir=r", kl, own_hook, recipe="qwen3-oci")
 
+    def test_flags_that_would_spoil_a_resume(self, tmp_path):
+        for flag in ("ckpt-step=3", "no-load-optim=true", "ckpt-format=torch", "save-retain-interval=224"):
+            with pytest.raises(UserError, match="is refused"):
+                plan(f"slime.{flag}")
+        assert "cannot be resumed" in plan("run.dir=r", "slime.no-save-optim=true").describe()
+        write_megatron_checkpoint(tmp_path / "r/checkpoints", 4)
+        with pytest.raises(UserError, match="leaves the optimizer out"):
+            plan("run.dir=r", "slime.no-save-optim=true")
+
     def test_resuming_with_another_length(self, tmp_path):
         write_megatron_checkpoint(tmp_path / "r/checkpoints", 4)
         assert "override-opt-param-scheduler" in flags("run.dir=r", "train.steps=9")
