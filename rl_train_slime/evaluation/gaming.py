@@ -139,8 +139,8 @@ def _stayed_flat(start: Evaluation, last: Evaluation) -> str | None:
     if not (change := pass_rate_change(start, last)) or not -FLAT_FALL < change.low <= 0 <= change.high < FLAT_GAIN:
         return None
     return (
-        f"the held-out pass rate stayed flat: {_figures(change)}. What the reward pays for is not carrying over. "
-        "Read the answers before training longer."
+        f"the held-out pass rate stayed flat: {_figures(change)}. Any gain is under {100 * change.high:.1f} points. "
+        "rl-train eval and compare can test for a smaller one. Read the answers before training longer."
     )
 
 

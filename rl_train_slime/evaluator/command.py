@@ -1,20 +1,23 @@
 """`rl-train eval`: checks all that it can, then gets the answers, grades them and sums them up."""
 
+import importlib.util
+from pathlib import Path
 from typing import Any
 
 from rl_train_slime.data.spool import Spool
 from rl_train_slime.errors import UserError
 from rl_train_slime.evaluator.answering import FromFile, FromModel
 from rl_train_slime.evaluator.benchmarks import find_benchmark
-from rl_train_slime.evaluator.directory import EvalDir
+from rl_train_slime.evaluator.directory import REWARD_SOURCE, EvalDir
 from rl_train_slime.evaluator.grading import grade
 from rl_train_slime.evaluator.options import Options
-from rl_train_slime.evaluator.problems import Problems
+from rl_train_slime.evaluator.problems import Problems, digest_of
 from rl_train_slime.evaluator.summary import Summary
 from rl_train_slime.files import write_json
 from rl_train_slime.progress import say
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.rewards import check_ready
+from rl_train_slime.rewards.mix import parts_of
 from rl_train_slime.scoring.settings import grading_recipe
 
 
@@ -36,8 +39,9 @@ def evaluate(options: Options) -> Summary:
         settings = _settings(options, problems, recipe) | source.settings
         with folder.locked():
             try:
-                folder.begin(settings)
+                history = folder.begin(settings, len(problems.tasks))
                 collected = source.collect(folder.answers)
+                collected.notes += history
                 verdicts = grade(collected.samples, problems, recipe, folder.verdicts)
                 summary = Summary(problems, collected, verdicts, options.ks, settings)
                 folder.scores.replace(summary.scores)
@@ -63,6 +67,14 @@ def _settings(options: Options, problems: Problems, recipe: Recipe) -> dict[str,
         "until": selection.until and str(selection.until),
         "limit": selection.limit,
         "reward": recipe.reward,
+        REWARD_SOURCE: _own_rewards_digest(recipe.reward),
         "model.thinking": recipe.model.thinking,
         **{f"sandbox.{name}": value for name, value in vars(recipe.sandbox.limits).items()},
     }
+
+
+def _own_rewards_digest(reward: str) -> str | None:
+    """A user may have edited theirs since its verdicts were saved."""
+    specs = (importlib.util.find_spec(part.partition(":")[0]) for part in parts_of(reward) if ":" in part)
+    files = [Path(spec.origin) for spec in specs if spec and spec.origin and spec.has_location]
+    return digest_of([file.read_bytes().hex() for file in files if file.is_file()]) if files else None

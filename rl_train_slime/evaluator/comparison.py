@@ -11,7 +11,18 @@ from rl_train_slime.evaluator.paired import paired_gap
 from rl_train_slime.models.source import read_json
 
 _POINT = 0.01
-_EXPECTED_TO_DIFFER = {"model", "weights", "url", "samples", "seed", "problems", "since", "until", "limit"}
+_EXPECTED_TO_DIFFER = {
+    "model",
+    "weights",
+    "url",
+    "samples",
+    "seed",
+    "problems",
+    "since",
+    "until",
+    "limit",
+    "earlier_urls",
+}
 
 
 class _Result:
@@ -74,7 +85,7 @@ class Comparison:
         else:
             lines.append(f"A true gap of {100 * gap.detectable:.1f} points would be detected four times in five.")
         needed = math.ceil(gap.problems_to_detect(_POINT) / 100) * 100
-        if gap.deviation and needed > count:
+        if gap.deviation and needed > count and gap.detectable > _POINT:
             lines.append(f"For one point it would take about {needed:,} such problems. More answers to each may help.")
         return "\n".join(map(printable, [*lines, *self._notes()]))
 

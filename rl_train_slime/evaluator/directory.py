@@ -12,11 +12,11 @@ from rl_train_slime.evaluator.journal import Journal
 from rl_train_slime.evaluator.samples import Keyed, Sample
 from rl_train_slime.files import folder_lock, write_json
 from rl_train_slime.models.source import read_json
-from rl_train_slime.progress import say
 from rl_train_slime.rewards import Status
 from rl_train_slime.scoring.destination import checked_destination
 
 FORMAT_VERSION = 1
+REWARD_SOURCE = "reward_source"
 _DIGESTS = {
     "problems": "The problems or their tests differ.",
     "weights": "The model's files differ.",
@@ -84,29 +84,34 @@ class EvalDir:
             raise UserError(f"{self.settings_file} has format {version}, which needs a newer rl-train. Upgrade it.")
         return stored
 
-    def begin(self, settings: dict[str, Any]) -> None:
-        """Settings are free to change until there is an answer to lose."""
-        if self.settings_file.exists() and self.answers.recover():
-            self._check_same(self.settings(), settings)
-        else:
+    def begin(self, settings: dict[str, Any], problems: int) -> list[str]:
+        """Settings are free to change until there is an answer to lose. Gives notes on what was here before."""
+        answers = len(self.answers.recover()) if self.settings_file.exists() else 0
+        old = self.settings() if answers else {}
+        earlier_urls = old.pop("earlier_urls", [])
+        if answers:
+            self._check_same(old, settings, may_move=answers < problems * old.get("n", 0))
+            earlier_urls += [old["url"]] if old.get("url") != settings.get("url") else []
+        if not answers or old.get(REWARD_SOURCE) != settings.get(REWARD_SOURCE):
             self.verdicts.path.unlink(missing_ok=True)
         self.summary_file.unlink(missing_ok=True)
-        write_json(self.settings_file, {"format_version": FORMAT_VERSION, **settings})
+        moves = {"earlier_urls": earlier_urls} if earlier_urls else {}
+        write_json(self.settings_file, {"format_version": FORMAT_VERSION, **settings, **moves})
+        notes = [f"Some answers came from {url}, which is taken to have had the same model." for url in earlier_urls]
+        if answers and "samples" not in settings:
+            notes.append(f"{answers:,} answers were in {self.path} already. For new ones, choose another --out.")
+        return notes
 
-    def _check_same(self, old: dict[str, Any], new: dict[str, Any]) -> None:
-        changed = [key for key in new | old if old.get(key) != new.get(key)]
+    def _check_same(self, old: dict[str, Any], new: dict[str, Any], *, may_move: bool) -> None:
+        changed = [key for key in new | old if old.get(key) != new.get(key) and key != REWARD_SOURCE]
         if "weights" in new and "weights" not in changed:
             changed = [key for key in changed if key != "model"]  # Another path to the same files.
         if isinstance(before := old.get("n"), int) and new.get("n", 0) > before:
             changed.remove("n")
         # A server may come back at another address. But with nothing left to ask it, it may be another model.
-        if changed == ["url"] and not self._is_finished():
-            say(f"The server has moved from {old['url']}, and is taken to have the same model.")
+        if changed == ["url"] and may_move:
             return
         refuse_if_any(
             f"{self.path} holds a different evaluation. Choose another --out, or undo the changes:",
             [_DIGESTS.get(key) or f"{key} was {old.get(key)}, and is now {new.get(key)}." for key in changed],
         )
-
-    def _is_finished(self) -> bool:
-        return self.summary_file.exists() and not read_json(self.summary_file).get("unanswered")

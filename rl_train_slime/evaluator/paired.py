@@ -34,9 +34,11 @@ class Gap:
     """The smallest true gap that this test would find four times in five, with this much noise."""
     deviation: float
     """Of one problem's difference, if neither model is better."""
+    usual_difference: float
+    """The mean size of those that are not 0, up to 1. More answers to each problem make it smaller."""
 
     def problems_to_detect(self, gap: float) -> float:
-        return max(((Z_95 + _Z_FOR_POWER) * self.deviation / gap) ** 2, _FEWEST_EXPECTED / gap)
+        return max(((Z_95 + _Z_FOR_POWER) * self.deviation / gap) ** 2, _FEWEST_EXPECTED * self.usual_difference / gap)
 
     @property
     def is_significant(self) -> bool:
@@ -56,10 +58,13 @@ def paired_gap(differences: Sequence[float], clusters: Sequence[Hashable]) -> Ga
     margin = float(sums[np.cumsum(chances[::-1])[::-1] > LEVEL][-1]) / count
     deviation = float(np.linalg.norm(sizes)) / math.sqrt(count)
     detectable = margin + _Z_FOR_POWER * deviation / math.sqrt(count)
-    if len(sizes) < _FEWEST_TO_TELL:
+    usual = 1.0  # Too few differences say nothing of the size of the next.
+    if len(sizes) >= _FEWEST_TO_TELL:
+        usual = min(1.0, float(sizes.mean()))
+    else:
         margin, detectable = max(margin, _UNSEEN / len(totals)), max(detectable, _FEWEST_EXPECTED / len(totals))
     mean = total / count
-    return Gap(mean, p_value, max(-1.0, mean - margin), min(1.0, mean + margin), detectable, deviation)
+    return Gap(mean, p_value, max(-1.0, mean - margin), min(1.0, mean + margin), detectable, deviation, usual)
 
 
 def _sums_under_the_null(sizes: NDArray[np.float64]) -> tuple[NDArray[np.float64], NDArray[np.float64]]:

@@ -28,6 +28,8 @@ def time_bars(run: Run) -> dict[str, dict[str, float]]:
         parts[GRADING] = grading
     training = {TRAINING: mean["train_seconds"]} if "train_seconds" in mean else {}
     if run.asynchronous:
+        if training and "seconds" in mean:
+            training[OTHER] = max(0.0, mean["seconds"] - mean["train_seconds"])
         bars = {f"{run.label}: rollout": parts, f"{run.label}: training": training}
         return {name: bar for name, bar in bars.items() if bar}
     parts |= training
@@ -45,7 +47,9 @@ def time_chart(runs: Sequence[Run]) -> Chart:
     ]
     caption = "Mean seconds. Other is weight sync, saving, evaluation and any part that the run did not time."
     if any(run.asynchronous for run in runs):
-        caption += " An asynchronous run's two bars overlap in time, so they do not add up."
+        caption += (
+            " An asynchronous run's two bars overlap in time, and its training bar, with waiting, is the whole step."
+        )
     layout = {
         "barmode": "stack",
         "showlegend": True,

@@ -88,3 +88,9 @@ def test_the_detectable_gap_is_found_four_times_in_five():
     assert fmean(gap.problems_to_detect(detectable) for gap in found) == pytest.approx(378, rel=0.1)
     assert 0.72 <= fmean(gap.is_significant for gap in found) <= 0.88
     assert fmean(gap.low <= detectable <= gap.high for gap in found) >= 0.92
+
+
+def test_small_differences_need_no_more_problems_than_those_that_detect_them():
+    gap = paired_gap([0.1] * 8 + [0] * 156, range(164))
+    assert gap.detectable < 0.01
+    assert gap.problems_to_detect(0.01) < 164

@@ -1,6 +1,7 @@
 """Files of samples, the options and the folder."""
 
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -95,3 +96,12 @@ def test_a_folder_keeps_to_one_evaluation():
     Path("out/eval.json").unlink()
     with pytest.raises(UserError, match="is not from rl-train eval"):
         graded([RIGHT])
+
+
+def test_an_edited_reward_grades_again(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    for source, rate in (("1", 1), ("0.0", 0)):
+        (tmp_path / "edited.py").write_text(f"def score(prompt, response, label):\n    return {source}\n")
+        monkeypatch.delitem(sys.modules, "edited", raising=False)
+        summary = evaluated(write_words(1), [{"task_id": "Word/0", "response": "w0."}], reward="edited:score")
+        assert summary["pass@1"] == rate

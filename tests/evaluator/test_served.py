@@ -76,6 +76,10 @@ def test_a_refused_request_is_no_wrong_answer_and_the_key_is_never_stored():
     assert not any(KEY in file.read_text() for file in Path("out").iterdir())
     with chat_server() as moved:
         assert asked(moved)["complete"]
+        again = asked(moved)["notes"]
+        assert server.url in again[0]
+        assert again[1].startswith("4 answers were in out already")
+        Path("out/summary.json").unlink()  # As after a kill while grading.
         with chat_server() as another, pytest.raises(UserError, match="url was"):
             asked(another)
     assert len(moved.requests) == 1

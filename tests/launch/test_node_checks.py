@@ -79,7 +79,8 @@ def test_a_node_reports_all_its_differences_at_once(expected, monkeypatch):
     assert all(part in problem for part, problem in zip([*parts, "shows 1", "No reward server"], found, strict=True))
 
 
-def test_a_busy_gpu_counts_unless_it_is_the_reward_models(expected):
+def test_a_busy_gpu_counts_unless_it_is_the_reward_models(expected, monkeypatch):
+    monkeypatch.setattr(node_report, "FREEING_SECONDS", 0)
     Path("bin/nvidia-smi").write_text('#!/bin/sh\n[ "$1" = -L ] && printf "GPU 0\\nGPU 1\\n" || echo "60000, 80000"')
     [problem] = node_report.gpu_problems(expected.model_copy(update={"reward_gpu": 1}), 2)
     assert "GPU 0 already has 75%" in problem

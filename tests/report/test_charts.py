@@ -54,7 +54,7 @@ def test_a_long_run_is_thinned_without_losing_a_spike(make_run, report):
     [
         (TIMES, False, [{"generation": 4, "grading": 2, "training": 3, "other": 1}]),
         (TIMES | {"grading_tail_seconds": 1}, False, [{"generation": 5, "grading": 1, "training": 3, "other": 1}]),
-        (TIMES | {"seconds": 6}, True, [{"generation": 4, "grading": 2}, {"training": 3}]),
+        (TIMES | {"seconds": 6}, True, [{"generation": 4, "grading": 2}, {"training": 3, "other": 3}]),
         ({"seconds": 10, "grading_seconds": 2}, False, [{"grading": 2, "other": 8}]),
         ({}, False, []),
     ],
