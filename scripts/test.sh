@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Install, then lint, type-check and test. Arguments go to pytest.
 source "$(dirname -- "${BASH_SOURCE[0]}")/setup.sh"
-use_venv local,dev
+use_venv local,wasm,dev
 cd "$CHECKOUT"
 PATH=$CHECKOUT/.venv/bin:$PATH
 ruff check

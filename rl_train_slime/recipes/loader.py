@@ -128,6 +128,8 @@ def _cross_checks(recipe: Recipe) -> list[str]:
         problems.append("A reward model gives no pass rate. Set eval.reward to a test reward, such as kodcode.")
     if recipe.sandbox.backend not in BACKENDS:
         problems.append(f"Unknown sandbox.backend. {did_you_mean(recipe.sandbox.backend, BACKENDS)}")
+    if recipe.rollout.samples < 2 and recipe.engine != "es" and recipe.train.algorithm != "ppo":
+        problems.append("GRPO learns from the differences between answers, so rollout.samples must be at least 2.")
     if recipe.engine == "local" and recipe.gpus.nodes > 1:
         problems.append("The local engine trains on one machine. Set gpus.nodes=1, or engine=slime.")
     model, data = recipe.model, recipe.data

@@ -6,6 +6,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from rl_train_slime.recipes.critic import Critic
+from rl_train_slime.recipes.evolution import Evolution
 from rl_train_slime.recipes.hardware import Gpus, Parallel, Ray, Slurm
 from rl_train_slime.recipes.section import Decay, Section, Share, Text
 from rl_train_slime.rewards.catalogue import MODEL_REWARD
@@ -28,6 +30,8 @@ class Model(Section):
     """The model reasons first, so a response with no `</think>` has no answer."""
     reward: Text | None = None
     """The reward model that the launcher serves. The default is REWARD_MODEL_PATH, and then CodeRM-NT's."""
+    judge: Text | None = None
+    """The name that the judge's server knows its model by. The default is JUDGE_MODEL."""
 
 
 class Data(Section):
@@ -39,6 +43,8 @@ class Data(Section):
     """Put before each prompt that has no system message of its own."""
     shuffle: bool = True
     """False trains on the rows in the file's order, as a curriculum needs."""
+    max_prompt_tokens: PositiveInt | None = None
+    """Rows with longer prompts are left out."""
     skip_bad_rows: bool = False
     audit_rows: NonNegativeInt = 32
     """How many rows of each file the preflight audits."""
@@ -58,8 +64,8 @@ class Run(Section):
 class Rollout(Section):
     prompts: PositiveInt = 8
     """Prompts in each step."""
-    samples: Annotated[int, Field(ge=2)] = 8
-    """Answers to each prompt. GRPO learns from their differences, so one is not enough."""
+    samples: PositiveInt = 8
+    """Answers to each prompt."""
     max_tokens: PositiveInt = 2048
     temperature: PositiveFloat = 0.8
     dynamic_sampling: bool = False
@@ -79,7 +85,7 @@ class Train(Section):
     """Steps between checkpoints. The default spreads `saves` over the run."""
     keep_checkpoints: PositiveInt | None = 3
     """The latest ones to keep, beside the best. None keeps all."""
-    algorithm: Literal["grpo", "gspo"] = "grpo"
+    algorithm: Literal["grpo", "gspo", "ppo"] = "grpo"
     token_loss: bool = False
     """Every token weighs the same, rather than every answer."""
     mask_truncated: bool = False
@@ -95,6 +101,12 @@ class Train(Section):
     """Generate the next step's answers while training on this one's."""
     lr: PositiveFloat = 1e-6
     lr_schedule: Literal["constant", "cosine", "linear"] = "constant"
+    warmup_steps: NonNegativeInt = 0
+    """The rate rises evenly from 0 over these."""
+    decay_steps: PositiveInt | None = None
+    """The schedule applies only to this many steps at the end. The default is all that follow the warm-up."""
+    final_lr_share: Decay = 0.0
+    """The share of the rate that the schedule ends at."""
     clip_low: Share = 0.2
     clip_high: PositiveFloat = 0.28
     kl_coef: NonNegativeFloat = 0.0
@@ -129,6 +141,7 @@ class Sandbox(Section):
     cpu_seconds: PositiveFloat = Limits.cpu_seconds
     memory_mb: PositiveInt = Limits.memory_mb
     backend: Text = Limits.backend
+    fuel: Annotated[int, Field(gt=0, lt=2**63)] | None = Limits.fuel
     workers: PositiveInt | None = None
     """Answers that one machine grades at once. The default is the cores that the container has."""
     max_fault_rate: Annotated[float, Field(ge=0, le=1)] = DEFAULT_MAX_FAULT_RATE
@@ -138,13 +151,13 @@ class Sandbox(Section):
 
     @property
     def limits(self) -> Limits:
-        return Limits(cpu_seconds=self.cpu_seconds, memory_mb=self.memory_mb, backend=self.backend)
+        return Limits(cpu_seconds=self.cpu_seconds, memory_mb=self.memory_mb, backend=self.backend, fuel=self.fuel)
 
 
 class Recipe(Section):
     name: Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
     description: str = ""
-    engine: Literal["slime", "local"] = "slime"
+    engine: Literal["slime", "local", "es"] = "slime"
     reward: Text
     model: Model
     data: Data
@@ -157,6 +170,8 @@ class Recipe(Section):
     ray: Ray = Ray()
     slurm: Slurm = Slurm()
     local: Local = Local()
+    es: Evolution = Evolution()
+    critic: Critic = Critic()
     sandbox: Sandbox = Sandbox()
     slime: dict[str, FlagValue] = Field(default_factory=dict)
     """Further flags for slime, without their leading dashes."""

@@ -6,9 +6,11 @@ from collections.abc import Callable, Mapping
 
 from rl_train_slime.errors import UserError, did_you_mean
 from rl_train_slime.rewards.addresses import bearer_token, exec_urls
+from rl_train_slime.rewards.answers import ANSWER_REWARDS
 from rl_train_slime.rewards.contract import Reward, Scorer
 from rl_train_slime.rewards.mix import is_mix, parts_of
 from rl_train_slime.rewards.own_function import OwnFunction
+from rl_train_slime.rewards.tagged_code import AceCode, CoderOne
 from rl_train_slime.rewards.threaded import Threaded
 from rl_train_slime.rewards.unit_tests import KodCode, OpenCodeInstruct, Stdio
 from rl_train_slime.rewards.weighted import Weighted
@@ -18,10 +20,14 @@ TEST_REWARDS: dict[str, Callable[[Limits], Reward]] = {
     "kodcode": KodCode,
     "oci": OpenCodeInstruct,
     "stdio": Stdio,
+    "acecode": AceCode,
+    "coder1": CoderOne,
 }
 """These always run on this machine, whatever EXEC_URL says."""
 MODEL_REWARD = "coderm"
-_NAMES = (*TEST_REWARDS, MODEL_REWARD)
+RULE_REWARDS = TEST_REWARDS | ANSWER_REWARDS
+"""Those that need no model to tell whether an answer is right."""
+_NAMES = (*RULE_REWARDS, MODEL_REWARD)
 
 
 def check_name(name: str) -> None:
@@ -64,7 +70,7 @@ def make_scorer(
 
     def scorer_of(part: str) -> Scorer:
         if not is_remote(part, environment):
-            reward = TEST_REWARDS[part](limits) if part in TEST_REWARDS else OwnFunction(part)
+            reward = RULE_REWARDS[part](limits) if part in RULE_REWARDS else OwnFunction(part)
             return Threaded(reward, workers[part], require_thinking)
         from rl_train_slime.rewards.remote.client import Client  # asyncio is slow to import.
         from rl_train_slime.rewards.remote.routes import Grade, Predict
@@ -75,5 +81,5 @@ def make_scorer(
 
     if not is_mix(name):
         return scorer_of(name)
-    leader = min(weights, key=lambda part: (part not in TEST_REWARDS, part == MODEL_REWARD))
+    leader = min(weights, key=lambda part: (part not in TEST_REWARDS, part not in RULE_REWARDS, part == MODEL_REWARD))
     return Weighted({part: scorer_of(part) for part in weights}, weights, leader)

@@ -18,8 +18,10 @@ _LONGEST_OPENING_LINE = 2000  # Matching is quadratic at worst, and holds the in
 def final_text(response: str) -> str:
     """What follows the last `</think>`, without stop tokens. Empty if the model was still thinking."""
     text = response.rpartition(END_OF_THINKING)[2]
-    if _is_thinking(text):
-        return ""
+    return "" if _is_thinking(text) else without_stop_tokens(text)
+
+
+def without_stop_tokens(text: str) -> str:
     end = len(text)
     while True:
         while end and text[end - 1].isspace():

@@ -12,12 +12,12 @@ from rl_train_slime.rewards.extraction import code_blocks, final_text
 from rl_train_slime.rewards.once import Once
 from rl_train_slime.sandbox import Ending, Limits, Outcome, Sandbox, SandboxFault, check_backend
 
-_TRIVIAL_RESPONSE = "```python\ndef one():\n    return 1\n```"
+_TRIVIAL_CODE = "def one():\n    return 1"
 _REMEMBERED_VERDICTS = 2048  # More than the answers of any one step.
 _STATUS_OF_ENDING = {Ending.TIMEOUT: Status.TIMEOUT, Ending.MEMORY: Status.MEMORY, Ending.ABORTED: Status.FAILED}
 
 
-class _UnitTests(ABC):
+class UnitTests(ABC):
     entry: ClassVar[str]
     trivial_label: ClassVar[str] = "def test_one():\n    assert one() == 1\n"
 
@@ -34,8 +34,10 @@ class _UnitTests(ABC):
         blocks = code_blocks(final_text(answer.response))
         if not blocks:
             return Verdict(self.lowest(answer), Status.NO_ANSWER, detail="no complete block of Python code")
-        label = label_text(answer)
-        job = {"prompt": str(answer.prompt), "blocks": blocks}
+        return self.verdict_on(blocks, str(answer.prompt), label_text(answer))
+
+    def verdict_on(self, blocks: list[str], prompt: str, label: str) -> Verdict:
+        job = {"prompt": prompt, "blocks": blocks}
         key = hashlib.sha256(json.dumps(job).encode() + label.encode(errors="surrogatepass")).digest()
         return self._verdicts.get(key, lambda: self._run(job, label))
 
@@ -53,7 +55,7 @@ class _UnitTests(ABC):
     def check_ready(self) -> None:
         check_backend(self._limits)
         try:
-            verdict = self.score(Answer("", _TRIVIAL_RESPONSE, self.trivial_label))
+            verdict = self.verdict_on([_TRIVIAL_CODE], "", self.trivial_label)
         except GraderFault as fault:
             raise UserError(f"Tests cannot run here: {fault}. Check that this Python has pytest and numpy.") from fault
         if verdict.status != Status.PASSED:
@@ -66,7 +68,7 @@ class _UnitTests(ABC):
         self._sandbox.close()
 
 
-class KodCode(_UnitTests):
+class KodCode(UnitTests):
     """The share of tests passed, or -1 on a timeout."""
 
     entry = "pytest_files_or_cases"
@@ -75,7 +77,7 @@ class KodCode(_UnitTests):
         return -1.0 if verdict.status == Status.TIMEOUT else verdict.tests_passed / max(verdict.tests_total, 1)
 
 
-class OpenCodeInstruct(_UnitTests):
+class OpenCodeInstruct(UnitTests):
     """1 if every assert passes, and otherwise 0."""
 
     entry = "asserts"
@@ -84,7 +86,7 @@ class OpenCodeInstruct(_UnitTests):
         return float(verdict.status == Status.PASSED)
 
 
-class Stdio(_UnitTests):
+class Stdio(UnitTests):
     """1 if every case passes, and otherwise 0."""
 
     entry = "cases"

@@ -49,6 +49,8 @@ class Limits:
     memory_mb: int = 1024
     """Address space that a process may add to that of the warm interpreter."""
     backend: str = "landlock"
+    fuel: int | None = None
+    """For the wasm backend: about how many instructions an answer may run."""
 
     @property
     def idle_seconds(self) -> float:

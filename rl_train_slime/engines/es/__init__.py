@@ -1,0 +1,1 @@
+"""The ES engine: evolution strategies, with the population spread over Ray workers."""

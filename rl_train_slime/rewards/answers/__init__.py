@@ -1,0 +1,8 @@
+"""The rewards that compare a final answer with the label, and run none of the model's code."""
+
+from collections.abc import Callable
+
+from rl_train_slime.rewards.contract import Reward
+from rl_train_slime.sandbox import Limits
+
+ANSWER_REWARDS: dict[str, Callable[[Limits], Reward]] = {}

@@ -1,0 +1,50 @@
+"""The test rewards that want the code in an `<answer>` block, and pay for the response's form as well."""
+
+from dataclasses import replace
+
+from rl_train_slime.rewards.contract import Answer, Status, Verdict, label_text
+from rl_train_slime.rewards.extraction import code_blocks, without_stop_tokens
+from rl_train_slime.rewards.tags import last_tagged, reasons_then_answers, with_opening_thought
+from rl_train_slime.rewards.unit_tests import UnitTests
+
+
+class CoderOne(UnitTests):
+    """1.1 if every test passes, 0.1 if any fails, and -1.1 for a bad form or no code."""
+
+    entry = "pytest_files_or_cases"
+
+    def score(self, answer: Answer) -> Verdict:
+        text = with_opening_thought(answer.prompt, without_stop_tokens(answer.response))
+        if not reasons_then_answers(text, "think"):
+            return Verdict(self.lowest(answer), Status.NO_ANSWER, detail="not a <think> block and then an <answer>")
+        if not (blocks := code_blocks(last_tagged(text, "answer") or "")):
+            return Verdict(self.lowest(answer), Status.NO_ANSWER, detail="no complete block of Python in <answer>")
+        return self.verdict_on(["\n".join(blocks)], str(answer.prompt), label_text(answer))
+
+    def value(self, verdict: Verdict) -> float:
+        return 1.1 if verdict.status == Status.PASSED else 0.1
+
+    def lowest(self, answer: Answer) -> float:
+        return -1.1
+
+
+class AceCode(UnitTests):
+    """0.25 for the form, 0.5 if the code runs or else -0.25, and twice the cube of the share of asserts passed."""
+
+    entry = "asserts"
+
+    def score(self, answer: Answer) -> Verdict:
+        text = without_stop_tokens(answer.response)
+        form = 0.25 * reasons_then_answers(text, "reasoning")
+        content = last_tagged(text, "answer") or ""
+        if not (code := "\n".join(code_blocks(content)) or content.strip()):
+            return Verdict(form + self.lowest(answer), Status.NO_ANSWER, detail="no code in <answer>")
+        verdict = self.verdict_on([code], str(answer.prompt), label_text(answer))
+        runs = verdict.tests_passed or self.verdict_on([code], "", "assert True").status == Status.PASSED
+        return replace(verdict, reward=form + (0.5 if runs else -0.25) + self.value(verdict))
+
+    def value(self, verdict: Verdict) -> float:
+        return 2 * (verdict.tests_passed / max(verdict.tests_total, 1)) ** 3
+
+    def lowest(self, answer: Answer) -> float:
+        return -0.25
