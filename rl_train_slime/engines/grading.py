@@ -23,6 +23,7 @@ def grader_for(
         require_thinking=recipe.model.thinking,
         workers={part: workers_each(recipe, part, processes) for part in parts_of(reward)},
         outage_seconds=default_outage_seconds if outage_seconds is None else outage_seconds,
+        environment=os.environ | recipe.reward_variables,
     )
 
 

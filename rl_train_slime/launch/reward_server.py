@@ -18,7 +18,7 @@ EVERY_ADDRESS = "0.0.0.0"
 
 
 def environment_of(recipe: Recipe) -> dict[str, str]:
-    return os.environ | recipe.env
+    return os.environ | recipe.reward_variables
 
 
 def local_port(recipe: Recipe) -> int | None:

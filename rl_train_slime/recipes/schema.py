@@ -208,6 +208,11 @@ class Recipe(Section):
         return MODEL_REWARD in self.reward_parts
 
     @property
+    def reward_variables(self) -> dict[str, str]:
+        """What the rewards see on top of the shell's variables."""
+        return self.env | ({"JUDGE_MODEL": self.model.judge} if self.model.judge else {})
+
+    @property
     def answers_per_step(self) -> int:
         return self.rollout.prompts * self.rollout.samples
 
