@@ -8,6 +8,7 @@ from rl_train_slime.engines.slime.checkpoints import converted_checkpoint, evalu
 from rl_train_slime.engines.slime.cluster import cluster_flags
 from rl_train_slime.engines.slime.flag_table import Flag
 from rl_train_slime.engines.slime.options import ROLLOUT_FUNCTION, option_flags
+from rl_train_slime.engines.slime.schedule import schedule_flags
 from rl_train_slime.models.architecture import Architecture
 from rl_train_slime.models.megatron_flags import model_flags
 from rl_train_slime.recipes import Recipe
@@ -45,8 +46,8 @@ def _catching_up(recipe: Recipe, step: int, flags: dict[str, Flag]) -> dict[str,
         return {
             "rollout-function-path": replace(flags.get("rollout-function-path", Flag(False)), value=ROLLOUT_FUNCTION)
         }
-    # With no rollouts slime only evaluates, but Megatron still wants a schedule of some length.
-    return {"num-rollout": Flag(0, "train.steps"), "lr-decay-iters": Flag(step * recipe.train.optimizer_steps)}
+    # With no rollouts slime only evaluates, but Megatron still wants a schedule that outlasts the warm-up.
+    return {"num-rollout": Flag(0, "train.steps"), "lr-decay-iters": Flag(step * recipe.train.optimizer_steps + 1)}
 
 
 def _checkpoints(recipe: Recipe, model_folder: str, *, resuming: bool) -> dict[str, Flag]:
@@ -119,8 +120,7 @@ def _training(recipe: Recipe) -> dict[str, Flag]:
         "kl-loss-type": Flag(has_kl and "low_var_kl"),
         "entropy-coef": Flag(train.entropy_coef, "train.entropy_coef"),
         "optimizer": Flag("adam"),
-        "lr": Flag(train.lr, "train.lr"),
-        "lr-decay-style": Flag(train.lr_schedule, "train.lr_schedule"),
+        **schedule_flags(recipe),
         "weight-decay": Flag(train.weight_decay, "train.weight_decay"),
         "adam-beta1": Flag(train.adam_beta1, "train.adam_beta1"),
         "adam-beta2": Flag(train.adam_beta2, "train.adam_beta2"),
