@@ -35,7 +35,7 @@ def recipe(settings):
 
 
 def rate_flags(settings):
-    return {name: value for name, value in flags_of(dry_run(recipe(settings)).argv).items() if "lr" in name}
+    return {name: value for name, value in flags_of(dry_run(recipe(settings)).argv).items() if "lr" in name.split("-")}
 
 
 def test_the_defaults_leave_the_flags_to_users():
