@@ -1,0 +1,36 @@
+"""The reward for a number after `####`."""
+
+import re
+from decimal import Decimal
+
+from rl_train_slime.rewards.answers.final_answer import FinalAnswer, UnreadableLabel, after_thinking, quoted
+from rl_train_slime.rewards.contract import Answer, Status, Verdict, label_text
+
+MARK = "####"
+_DIGITS = r"(?:[0-9]{1,3}(?:,[0-9]{3})++(?![0-9])|[0-9]++)(?:\.[0-9]++)?|\.[0-9]++"
+_LABEL = re.compile(rf"-?(?:{_DIGITS})")
+_DECORATION = r"(?:\\boxed\{|\\[$(\[]|[ \t$€£*`<(\[])*+"
+_NUMBER = re.compile(rf"{_DECORATION}(?P<minus>[-\u2212])?(?:\\?[$€£])?(?P<digits>{_DIGITS})")
+
+
+class Gsm8k(FinalAnswer):
+    """1 for the right number after the last `####`, 0.1 for a wrong one, and 0 for none."""
+
+    def score(self, answer: Answer) -> Verdict:
+        expected = number_in_label(label_text(answer))
+        _, mark, rest = after_thinking(answer).rpartition(MARK)
+        line = rest.lstrip().partition("\n")[0]
+        if not (mark and (number := _NUMBER.match(line))):
+            return Verdict(0.0, Status.NO_ANSWER, detail=f"no number after the last {MARK}")
+        if any(map(str.isnumeric, line[number.end() :])):
+            return Verdict(0.1, Status.FAILED, detail=f"{quoted(line)} is more than one number")
+        if Decimal(("-" if number["minus"] else "") + number["digits"].replace(",", "")) != expected:
+            return Verdict(0.1, Status.FAILED, detail=f"{quoted(line)} is not {expected}")
+        return Verdict(1.0, Status.PASSED)
+
+
+def number_in_label(label: str) -> Decimal:
+    number = label.rpartition(MARK)[2].strip()
+    if not _LABEL.fullmatch(number):
+        raise UnreadableLabel(label, f"a number, or a solution that ends with {MARK} and a number")
+    return Decimal(number.replace(",", ""))
