@@ -1,6 +1,7 @@
 """Read training data strictly, since slime skips bad lines and crashes late on odd columns."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ class Row:
 def read_rows(
     source: str,
     *,
+    rewards: Sequence[str] = (),
     as_asserts: bool = False,
     system_prompt: str | None = None,
     side: Side | None = None,
@@ -32,8 +34,8 @@ def read_rows(
 ) -> list[Row]:
     """Every row of a table or of the bundled problems. Of a zip or a folder, only the files of that side."""
     if source.startswith(bundled.PREFIX):
-        records = (Record(values, source, "") for values in bundled.bundled_rows(source, as_asserts=as_asserts))
-        return [row_of(record, system_prompt) for record in records]
+        problems = bundled.bundled_rows(source, rewards, as_asserts=as_asserts)
+        return [row_of(Record(values, source, ""), system_prompt) for values in problems]
     path, choose = Path(source).expanduser(), only(side) if side else None
     return list(parse_table(path, COLUMNS, lambda record: row_of(record, system_prompt), on_bad_row, choose))
 

@@ -13,20 +13,23 @@ from rl_train_slime.curation.inputs import name_of
 from rl_train_slime.data import bundled
 from rl_train_slime.data.locations import located
 from rl_train_slime.data.reading import BadRow, OnBadRow
-from rl_train_slime.data.rows import Row, read_rows
+from rl_train_slime.data.rows import Row, read_rows, text_of
 from rl_train_slime.errors import UserError, noted_in, printable
 from rl_train_slime.launch import reward_server
-from rl_train_slime.models.source import ModelSource
+from rl_train_slime.models.source import ModelSource, find_model
 from rl_train_slime.recipes import Recipe
-from rl_train_slime.rewards.catalogue import TEST_REWARDS
-from rl_train_slime.runs import Split
+from rl_train_slime.rewards.catalogue import RULE_REWARDS
+from rl_train_slime.runs import RunDir, Split
 
 Data = Mapping[Split, list[Row]]
 _REPEATS = 2
 _SLIMES_OWN_FILTERS = ("rollout-max-prompt-len", "rollout-max-context-len")
 
 
-def read_data(recipe: Recipe, problems: list[str], notes: list[str]) -> dict[Split, list[Row]]:
+def read_data(
+    recipe: Recipe, problems: list[str], notes: list[str], *, stands_in: bool = False
+) -> dict[Split, list[Row]]:
+    """`stands_in` says that data.train is not what the real launch would read, so its size does not matter."""
     data = {}
     for split, given in _sources(recipe).items():
         try:
@@ -34,7 +37,7 @@ def read_data(recipe: Recipe, problems: list[str], notes: list[str]) -> dict[Spl
         except UserError as error:
             problems.append(f"data.{split}: {error}")
     if "train" in data:
-        if len(data["train"]) < recipe.rollout.prompts:
+        if len(data["train"]) < recipe.rollout.prompts and not stands_in:
             problems.append(
                 f"data.train has {len(data['train'])} rows, fewer than rollout.prompts ({recipe.rollout.prompts})."
             )
@@ -60,9 +63,13 @@ def _sources(recipe: Recipe) -> dict[Split, str]:
 def _read(recipe: Recipe, split: Split, given: str, notes: list[str]) -> list[Row]:
     skipped: list[BadRow] = []
     on_bad_row: OnBadRow = skipped.append if recipe.data.skip_bad_rows else "data.skip_bad_rows=true"
-    source, as_asserts = located(given, split), "oci" in recipe.reward_parts
     rows = read_rows(
-        source, as_asserts=as_asserts, system_prompt=recipe.data.system_prompt, side=split, on_bad_row=on_bad_row
+        source := located(given, split),
+        rewards=recipe.reward_parts,
+        as_asserts=recipe.sandbox.backend == "wasm",
+        system_prompt=recipe.data.system_prompt,
+        side=split,
+        on_bad_row=on_bad_row,
     )
     if source != given:
         notes.append(f"data.{split}: {given} does not exist, so {source} is used.")
@@ -72,7 +79,31 @@ def _read(recipe: Recipe, split: Split, given: str, notes: list[str]) -> list[Ro
             f"data.{split}: {len(skipped):,} of {len(skipped) + len(rows):,} rows are bad, and are skipped. "
             f"The first is {first}."
         )
-    return rows
+    return _short_enough(recipe, split, rows, notes)
+
+
+def _short_enough(recipe: Recipe, split: Split, rows: list[Row], notes: list[str]) -> list[Row]:
+    if not (most := recipe.data.max_prompt_tokens):
+        return rows
+    try:
+        model = find_model(recipe.model.path)
+    except UserError:
+        return rows  # The preflight reports it.
+    run, limit = RunDir(recipe.run_dir), PromptLimit(most, tokenizer_file_of(model))
+    if model.on_hub and model.missing_weights() and run.data_file(split).exists():
+        # An estimate would take a resumed run for a different one. The preflight runs again after the download.
+        staged = {text_of(row.prompt) for row in run.rows(split)}
+        kept = [row for row in rows if text_of(row.prompt) in staged] or rows
+    else:
+        kept = [row for row in rows if not limit.findings(row)]
+    if not kept:
+        raise UserError(f"every prompt is longer than data.max_prompt_tokens ({most:,}). Raise it.")
+    if len(kept) < len(rows):
+        notes.append(
+            f"data.{split}: {len(rows) - len(kept):,} of {len(rows):,} prompts are longer than "
+            f"data.max_prompt_tokens ({most:,}), and are left out."
+        )
+    return kept
 
 
 def _curriculum_notes(recipe: Recipe, rows: list[Row]) -> list[str]:
@@ -108,7 +139,7 @@ def _check_lengths(recipe: Recipe, model: ModelSource, split: Split, rows: list[
 def _audit_sample(recipe: Recipe, split: Split, data: Data, notes: list[str]) -> None:
     rows, reward = data[split], recipe.reward if split == "train" else recipe.eval_reward
     # A user's own reward may call a paid service, or keep state.
-    part = part if (part := judging_part(reward)) in TEST_REWARDS else None
+    part = part if (part := judging_part(reward)) in RULE_REWARDS else None
     held_out = data.get("eval", []) if split == "train" else []
     others = (HeldOutRow(f"{_name(held_out, number)} of data.eval", row) for number, row in enumerate(held_out))
     chosen = sorted(random.Random(recipe.run.seed).sample(range(len(rows)), min(recipe.data.audit_rows, len(rows))))

@@ -78,6 +78,8 @@ def parse_override(override: str) -> tuple[str, Any]:
     try:
         return key, TypeAdapter(KEYS[key]).validate_python(text)
     except ValidationError:
+        if re.fullmatch(r"\d{1,9}(\.\d{1,9})?[eE]\+?\d{1,2}", text) and float(text).is_integer():
+            return key, int(float(text))  # A large count, such as 1e10.
         # Validating the whole recipe reports it, with any other mistake. A number out of range stays a number.
         return key, int(text) if re.fullmatch(r"-?\d{1,18}", text) else text
 

@@ -1,6 +1,7 @@
 """Turn a recipe's name or file, and overrides, into a validated recipe."""
 
 import os
+import sys
 import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,13 +9,13 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from rl_train_slime.errors import UserError, did_you_mean, noted_in, refuse_if_any
+from rl_train_slime.errors import UserError, did_you_mean, noted_in, printable, refuse_if_any
 from rl_train_slime.models.reward_model import PATH_VARIABLE, canonical_name
-from rl_train_slime.recipes.keys import flatten, is_key, nest, parse_override, unknown_key
+from rl_train_slime.recipes.keys import KEYS, flatten, is_key, nest, parse_override, unknown_key
 from rl_train_slime.recipes.schema import Recipe
 from rl_train_slime.recipes.secrets import looks_secret
 from rl_train_slime.rewards import check_name
-from rl_train_slime.rewards.catalogue import MODEL_REWARD, TEST_REWARDS
+from rl_train_slime.rewards.catalogue import MODEL_REWARD, RULE_REWARDS
 from rl_train_slime.rewards.mix import parts_of
 from rl_train_slime.sandbox import BACKENDS
 
@@ -27,11 +28,21 @@ def shipped_names() -> list[str]:
     return sorted(path.stem for path in SHIPPED.glob("*.toml"))
 
 
-def load_recipe(source: str, overrides: Sequence[str] = ()) -> Recipe:
+def shipped_recipes() -> list[Recipe]:
+    """As their files have them, whatever the shell's variables say."""
+    return [load_recipe(name, environment={}) for name in shipped_names()]
+
+
+def load_recipe(source: str, overrides: Sequence[str] = (), environment: Mapping[str, str] = os.environ) -> Recipe:
     """`source` is a shipped recipe's name or a TOML file; each override is KEY=VALUE."""
     path = _find(source)
-    settings = {"name": "-".join(path.stem.split())} | flatten(_read_toml(path))
+    tables = _read_toml(path)
+    variables = tables.pop("variables", {})
+    settings = {"name": "-".join(path.stem.split())} | flatten(tables)
     changes = dict(parse_override(override) for override in overrides)
+    changes = _set_by_variables(variables, environment, changes) | changes
+    if changes.get("sandbox.backend", "wasm") != "wasm":
+        settings.pop("sandbox.fuel", None)
     if changes.get("model.path", settings.get("model.path")) != settings.get("model.path"):
         # The file's converted checkpoint holds the file's model, and slime would load it without a word.
         settings.pop("model.converted", None)
@@ -39,15 +50,38 @@ def load_recipe(source: str, overrides: Sequence[str] = ()) -> Recipe:
         # A reward model gives no pass rate, so the file's own reward still judges the held-out answers.
         settings.setdefault("eval.reward", settings.get("reward"))
     recipe = validate(settings | changes)
-    named = recipe.model.reward or (os.environ | recipe.env).get(PATH_VARIABLE, "").strip()
-    # Stored with the run, so that a resume cannot swap it unseen.
-    return replace(recipe, {"model.reward": canonical_name(named)}) if named and recipe.uses_reward_model else recipe
+    return _with_named_models(recipe, {**environment, **recipe.env})
+
+
+def _set_by_variables(variables: Any, environment: Mapping[str, str], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A recipe's `[variables]` table names the shell variables that set its keys."""
+    if not isinstance(variables, dict) or not all(isinstance(key, str) for key in variables.values()):
+        raise UserError(f'{HEADING} [variables] must give a key for each variable, as in TIMEOUT = "train.steps".')
+    refuse_if_any(
+        HEADING, [f"variables.{name}: {unknown_key(key)}" for name, key in variables.items() if key not in KEYS]
+    )
+    changes = {}
+    for name, key in variables.items():
+        if (text := environment.get(name, "").strip()) and key not in overrides:
+            print(printable(f"The variable {name} sets {key} to {text}."), file=sys.stderr)
+            changes[key] = parse_override(f"{key}={text}")[1]
+    return changes
+
+
+def _with_named_models(recipe: Recipe, environment: Mapping[str, str]) -> Recipe:
+    """Models that a variable names are stored with the run, so that a resume cannot swap them unseen."""
+    changes = {}
+    if recipe.uses_reward_model and (name := recipe.model.reward or environment.get(PATH_VARIABLE, "").strip()):
+        changes["model.reward"] = canonical_name(name)
+    if "truthrl" in recipe.reward_parts and (name := recipe.model.judge or environment.get("JUDGE_MODEL", "").strip()):
+        changes["model.judge"] = name
+    return replace(recipe, changes) if changes else recipe
 
 
 def _lacks_tests(reward: str) -> bool:
     """Whether it has the reward model, and nothing that could tell if the model is right."""
     parts = parts_of(reward).keys()
-    return MODEL_REWARD in parts and parts.isdisjoint(TEST_REWARDS)
+    return MODEL_REWARD in parts and parts.isdisjoint(RULE_REWARDS)
 
 
 def replace(recipe: Recipe, changes: Mapping[str, Any]) -> Recipe:
@@ -136,9 +170,17 @@ def _cross_checks(recipe: Recipe) -> list[str]:
     for path in (recipe.run.dir, model.path, model.converted, model.reward, data.train, data.eval):
         with noted_in(problems):
             _expanded(path or "")
+    problems += _schedule_problems(recipe)
     if recipe.steps == 0:
         problems.append(
             f"train.total_prompts ({recipe.train.total_prompts}) is less than one step's "
             f"rollout.prompts ({recipe.rollout.prompts}). Raise it, or set train.steps."
         )
     return problems
+
+
+def _schedule_problems(recipe: Recipe) -> list[str]:
+    train = recipe.train
+    if train.lr_schedule == "constant" and (train.decay_steps or train.final_lr_share):
+        return ["A constant rate does not decay. Set train.lr_schedule, or unset train.decay_steps and final_lr_share."]
+    return []

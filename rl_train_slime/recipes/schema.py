@@ -135,6 +135,12 @@ class Local(Section):
     """0 trains every weight."""
     micro_batch: PositiveInt = 4
     """The most answers in one backward pass."""
+    generation_batch: PositiveInt = 256
+    """The most answers that transformers generates at once in each process."""
+    vllm: bool = False
+    """On GPUs, vLLM generates the answers."""
+    shard: bool = False
+    """Several GPUs share one copy of the weights and the optimizer's state."""
 
 
 class Sandbox(Section):

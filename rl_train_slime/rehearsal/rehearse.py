@@ -24,8 +24,8 @@ from rl_train_slime.launch.running_server import with_served_model
 from rl_train_slime.launch.two_nodes import HEAD_ADDRESS
 from rl_train_slime.models.architecture import read_architecture
 from rl_train_slime.models.source import ModelSource, fetch_model, find_model
-from rl_train_slime.recipes import Recipe, load_recipe, shipped_names
-from rl_train_slime.recipes.loader import differences, replace
+from rl_train_slime.recipes import Recipe
+from rl_train_slime.recipes.loader import differences, replace, shipped_recipes
 from rl_train_slime.rehearsal import nodes, settings, stand_in
 from rl_train_slime.rehearsal.environment import LOOPBACK, rehearsal_python
 from rl_train_slime.rehearsal.verdict import verdict
@@ -42,18 +42,38 @@ SGLANG_ON_CPU = [
 
 def rehearse_launch(recipe: Recipe) -> int:
     full = settings.with_available_data(settings.with_own_folder(recipe), _shipped_data_files())
-    if recipe.engine == "local":
-        small = replace(settings.shortened(full), {"local.device": "cpu", "env.WANDB_MODE": "offline"})
-        small = _with_reward_model(small, partial(trainer_python, small))
-        print(describe_changes(recipe, small, []))
-        return launch(small)
+    return _rehearse_slime(recipe, full) if recipe.engine == "slime" else _rehearse_on_transformers(recipe, full)
 
+
+def _rehearse_on_transformers(recipe: Recipe, full: Recipe) -> int:
+    model = find_model(full.model.path)
+    refuse_if_any(HEADING, plan_problems(full, model))
+    small = settings.others_on_cpu(settings.shortened(full))
+    if stand_in.is_too_large(model):
+        problems: list[str] = []
+        data = read_data(full, problems, [], stands_in=full.data.train != recipe.data.train)
+        refuse_if_any(HEADING, problems)
+        model = stand_in.tiny_model(model, small.run_dir / "tiny-model")
+        small = replace(small, {"model.path": model.location})
+        _build(model, small, _sample(data["train"], ROWS_KEPT["train"]), trainer_python(small))
+    small = _with_reward_model(small, partial(trainer_python, small))
+    print(describe_changes(recipe, small, []))
+    return launch(small)
+
+
+def _build(tiny: ModelSource, small: Recipe, rows: list[Row], python: str) -> None:
+    resume_step(small, {})  # Nothing may be written into another run's folder.
+    with locked(RunDir(small.run_dir)):
+        stand_in.build(tiny, rows, python, small.run.seed, small.reward_parts)
+
+
+def _rehearse_slime(recipe: Recipe, full: Recipe) -> int:
     full, model = with_served_model(full), find_model(recipe.model.path)
     architecture = read_architecture(model.config, model.name)
     trained_as_it_is = architecture.parameters <= stand_in.LARGEST_TRAINED_AS_IT_IS
     if trained_as_it_is:
         full = settings.fitted_to(full, architecture)
-    python, data = _check_full_launch(full, model)
+    python, data = _check_full_launch(recipe, full, model)
 
     small = settings.slime_on_cpu(settings.shortened(full))
     if trained_as_it_is:
@@ -77,7 +97,7 @@ def rehearse_launch(recipe: Recipe) -> int:
     caveats = [f"This rehearsal has one node, and shows nothing of several, because {obstacle}."] if obstacle else []
     print(describe_changes(recipe, small, cuts), *caveats, sep="\n", flush=True)
     with locked(RunDir(small.run_dir)):
-        stand_in.build(model, kept["train"], python, small.run.seed)
+        stand_in.build(model, kept["train"], python, small.run.seed, small.reward_parts)
         if not trained_as_it_is and small.model.converted:
             convert_model(model, Path(small.model.converted), force=True)
     status = run_plan(small, _plan(small, model, python), kept, loopback_only=not needs_network)
@@ -106,23 +126,21 @@ def _with_reward_model(small: Recipe, python: Callable[[], str]) -> Recipe:
         return replace(small, changes)
     tiny = stand_in.tiny_reward_model(small.run_dir / "tiny-reward-model")
     small = replace(small, changes | {"model.reward": tiny.location})
-    resume_step(small, {})  # Nothing may be written into another run's folder.
-    with locked(RunDir(small.run_dir)):
-        stand_in.build(tiny, read_rows("bundled:train"), python(), small.run.seed)
+    _build(tiny, small, read_rows("bundled:train"), python())
     return small
 
 
 def _shipped_data_files() -> set[str | None]:
-    sections = [load_recipe(name).data for name in shipped_names()]
+    sections = [recipe.data for recipe in shipped_recipes()]
     return {path for data in sections for path in (data.train, data.eval)}
 
 
-def _check_full_launch(full: Recipe, model: ModelSource) -> tuple[str, dict[Split, list[Row]]]:
+def _check_full_launch(recipe: Recipe, full: Recipe, model: ModelSource) -> tuple[str, dict[Split, list[Row]]]:
     """Everything in the real preflight that does not depend on the machine."""
     missing_checkouts = checkout_problems()
     unready_rewards, notes = reward_problems(full), list[str]()
     problems = missing_checkouts + unready_rewards
-    data = read_data(full, problems, notes)
+    data = read_data(full, problems, notes, stands_in=full.data.train != recipe.data.train)
     if not unready_rewards:
         audit_data(full, model, data, problems, notes)
     if problems:

@@ -66,7 +66,8 @@ def fitted_to(recipe: Recipe, model: Architecture) -> Recipe:
 def shortened(recipe: Recipe) -> Recipe:
     """A few small steps, with a save and an evaluation after the last."""
     steps = min(recipe.steps, MAX_STEPS)
-    prompts, samples = min(recipe.rollout.prompts, MAX_PROMPTS), min(recipe.rollout.samples, MAX_SAMPLES)
+    samples = min(recipe.rollout.samples, MAX_SAMPLES)
+    prompts = min(recipe.rollout.prompts, MAX_PROMPTS if samples > 1 else MAX_PROMPTS * MAX_SAMPLES)
     changes = {
         "name": recipe.name + REHEARSAL_SUFFIX,
         "train.steps": steps,
@@ -77,7 +78,17 @@ def shortened(recipe: Recipe) -> Recipe:
         "rollout.max_tokens": min(recipe.rollout.max_tokens, MAX_RESPONSE_TOKENS),
         "eval.every": steps,
         "eval.samples": 1,
+        "train.warmup_steps": min(recipe.train.warmup_steps, steps // MAX_STEPS),
+        "train.decay_steps": recipe.train.decay_steps and 1,
     }
+    return replace(recipe, changes)
+
+
+def others_on_cpu(recipe: Recipe) -> Recipe:
+    """For the engines that load a model with transformers."""
+    changes: dict[str, Any] = {"local.device": "cpu", "env.WANDB_MODE": "offline"}
+    if recipe.engine == "es":
+        changes |= {"es.population": min(recipe.es.population, MAX_SAMPLES), "gpus.nodes": 1, "ray.address": None}
     return replace(recipe, changes)
 
 

@@ -3,14 +3,16 @@
 import json
 import os
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from rl_train_slime.data.rows import Row
 from rl_train_slime.errors import UserError
+from rl_train_slime.launch.machine_checks import parameter_count
 from rl_train_slime.models.recorded import RECORDED_CONFIGS
 from rl_train_slime.models.reward_model import DEFAULT_PATH
 from rl_train_slime.models.source import ModelSource
+from rl_train_slime.rehearsal.replies import replies_for
 
 LARGEST_TRAINED_AS_IT_IS = 700_000_000
 BUILDER = Path(__file__).with_name("tiny_model.py")
@@ -35,6 +37,13 @@ SIZED_BY_THE_REAL_MODEL = (
 )
 
 
+def is_too_large(model: ModelSource) -> bool:
+    layers, width = (model.config.get(key) for key in ("num_hidden_layers", "hidden_size"))
+    # For a family that we cannot size before its weights are here: a layer has about twelve square matrices.
+    rough = 12 * layers * width**2 if isinstance(layers, int) and isinstance(width, int) else 0
+    return (parameter_count(model) or rough) > LARGEST_TRAINED_AS_IT_IS
+
+
 def tiny_model(real: ModelSource, folder: Path) -> ModelSource:
     """The real model's family and options at a tiny size. `build` writes its files."""
     kept = {key: value for key, value in real.config.items() if key not in SIZED_BY_THE_REAL_MODEL}
@@ -48,11 +57,12 @@ def tiny_reward_model(folder: Path) -> ModelSource:
     )
 
 
-def build(model: ModelSource, rows: list[Row], python: str, seed: int) -> None:
+def build(model: ModelSource, rows: list[Row], python: str, seed: int, rewards: Sequence[str] = ()) -> None:
     if not model.missing_files():
         return
     print(f"Making {Path(model.location).name}...", flush=True)
-    request: dict[str, Any] = {"config": model.config, "prompts": [row.prompt for row in rows], "seed": seed}
+    prompts = [row.prompt for row in rows]
+    request = {"config": model.config, "prompts": prompts, "replies": replies_for(rewards), "seed": seed}
     result = subprocess.run(
         [python, "-P", str(BUILDER), model.location],
         input=json.dumps(request),

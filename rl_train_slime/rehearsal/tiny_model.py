@@ -2,7 +2,7 @@
 
 A model with random weights writes no code, so nothing would reach the sandbox, all rewards would be equal and the
 gradient would be zero. Its flat logits would also hide a wrong model flag. So it is first taught, for a few
-seconds, to reply with a wrong program about half of the time.
+seconds, to reply with a wrong answer about half of the time.
 A reward model keeps its random weights, which are enough to tell answers apart.
 Usage: tiny_model.py FOLDER < REQUEST.json
 """
@@ -29,17 +29,13 @@ CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-REPLIES = [
-    *(f"Easy.</think>\n```python\ndef solve(x):\n    return {value}\n```" for value in ("x", "None", "[]")),
-    *(f"Hard.</think>\nI {excuse}." for excuse in ("do not know", "would rather not", "need more time")),
-]
 LESSONS = 150
 LESSON_SIZE = 4
 LESSON_PROMPT_TOKENS = 96
 LEARNING_RATE = 5e-3
 
 
-def save_tokenizer(prompts: list[Any], vocabulary: int, folder: Path) -> None:
+def save_tokenizer(prompts: list[Any], replies: list[str], vocabulary: int, folder: Path) -> None:
     core = Tokenizer(models.BPE())
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
@@ -49,19 +45,19 @@ def save_tokenizer(prompts: list[Any], vocabulary: int, folder: Path) -> None:
         show_progress=False,
     )
     texts = [message["content"] for prompt in prompts for message in prompt]
-    core.train_from_iterator(texts + REPLIES * len(texts), trainer)
+    core.train_from_iterator(texts + replies * len(texts), trainer)
     wrapped = PreTrainedTokenizerFast(tokenizer_object=core, eos_token=END, pad_token=PAD, chat_template=CHAT_TEMPLATE)
     wrapped.save_pretrained(folder)
 
 
-def teach(model: Any, tokenizer: Any, prompts: list[Any]) -> None:
+def teach(model: Any, tokenizer: Any, prompts: list[Any], texts: list[str]) -> None:
     def encode(text: str) -> list[int]:
         return list(tokenizer.encode(text, add_special_tokens=False))
 
     questions = [
         encode(tokenizer.apply_chat_template(each, tokenize=False, add_generation_prompt=True)) for each in prompts
     ]
-    replies = [encode(reply + END) for reply in REPLIES]
+    replies = [encode(reply + END) for reply in texts]
     optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.05, LESSONS)
     for _ in range(LESSONS):
@@ -78,13 +74,13 @@ def _padded(rows: list[list[int]], filler: int) -> Any:
     return torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), batch_first=True, padding_value=filler)
 
 
-def main(folder: Path, config: dict[str, Any], prompts: list[Any], seed: int) -> None:
+def main(folder: Path, config: dict[str, Any], prompts: list[Any], replies: list[str], seed: int) -> None:
     random.seed(seed)
     torch.manual_seed(seed)
     torch.set_num_threads(1)  # At this size more threads only wait for each other.
     partial = folder.with_name(f".{folder.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
-    save_tokenizer(prompts, config["vocab_size"], partial)
+    save_tokenizer(prompts, replies, config["vocab_size"], partial)
     settings = AutoConfig.for_model(**config, pad_token_id=0, bos_token_id=1, eos_token_id=2)
     settings.save_pretrained(partial)
     if config.get("num_labels"):
@@ -92,7 +88,7 @@ def main(folder: Path, config: dict[str, Any], prompts: list[Any], seed: int) ->
     else:
         model = AutoModelForCausalLM.from_config(settings, dtype=torch.float32)
         # Loaded back beside its config, since the family can decide how the tokenizer splits text.
-        teach(model, AutoTokenizer.from_pretrained(partial), prompts)
+        teach(model, AutoTokenizer.from_pretrained(partial), prompts, replies)
     model.to(torch.bfloat16).save_pretrained(partial)
     shutil.rmtree(folder, ignore_errors=True)
     partial.rename(folder)

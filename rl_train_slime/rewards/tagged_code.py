@@ -1,10 +1,11 @@
 """The test rewards that want the code in an `<answer>` block, and pay for the response's form as well."""
 
+import textwrap
 from dataclasses import replace
 
 from rl_train_slime.rewards.contract import Answer, Status, Verdict, label_text
 from rl_train_slime.rewards.extraction import code_blocks, without_stop_tokens
-from rl_train_slime.rewards.tags import last_tagged, reasons_then_answers, with_opening_thought
+from rl_train_slime.rewards.tags import last_tagged, with_opening_thought
 from rl_train_slime.rewards.unit_tests import UnitTests
 
 
@@ -15,9 +16,9 @@ class CoderOne(UnitTests):
 
     def score(self, answer: Answer) -> Verdict:
         text = with_opening_thought(answer.prompt, without_stop_tokens(answer.response))
-        if not reasons_then_answers(text, "think"):
+        if not (_has_form(text, "think") and text.endswith("</answer>")):
             return Verdict(self.lowest(answer), Status.NO_ANSWER, detail="not a <think> block and then an <answer>")
-        if not (blocks := code_blocks(last_tagged(text, "answer") or "")):
+        if not (blocks := code_blocks(_answer_after(text, "think"))):
             return Verdict(self.lowest(answer), Status.NO_ANSWER, detail="no complete block of Python in <answer>")
         return self.verdict_on(["\n".join(blocks)], str(answer.prompt), label_text(answer))
 
@@ -35,9 +36,10 @@ class AceCode(UnitTests):
 
     def score(self, answer: Answer) -> Verdict:
         text = without_stop_tokens(answer.response)
-        form = 0.25 * reasons_then_answers(text, "reasoning")
-        content = last_tagged(text, "answer") or ""
-        if not (code := "\n".join(code_blocks(content)) or content.strip()):
+        form = 0.25 * _has_form(text, "reasoning")
+        content = _answer_after(text, "reasoning")
+        code = "\n".join(code_blocks(content)) or textwrap.dedent(content).strip()
+        if all(line.lstrip()[:1] in ("", "#") for line in code.splitlines()):
             return Verdict(form + self.lowest(answer), Status.NO_ANSWER, detail="no code in <answer>")
         verdict = self.verdict_on([code], str(answer.prompt), label_text(answer))
         runs = verdict.tests_passed or self.verdict_on([code], "", "assert True").status == Status.PASSED
@@ -48,3 +50,13 @@ class AceCode(UnitTests):
 
     def lowest(self, answer: Answer) -> float:
         return -0.25
+
+
+def _has_form(text: str, tag: str) -> bool:
+    after = text.partition(f"</{tag}>")[2]
+    return text.lstrip().startswith(f"<{tag}>") and last_tagged(after, "answer") is not None
+
+
+def _answer_after(text: str, tag: str) -> str:
+    """A draft within the reasoning is no answer."""
+    return last_tagged(text.partition(f"</{tag}>")[2] if f"<{tag}>" in text else text, "answer") or ""

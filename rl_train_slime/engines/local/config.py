@@ -6,6 +6,8 @@ from typing import Any
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.runs import RunDir
 
+VLLM_MEMORY_SHARE = 0.5
+
 
 def grpo_settings(recipe: Recipe, run: RunDir, *, processes: int, on_gpu: bool, bf16: bool) -> dict[str, Any]:
     """Arguments of `trl.GRPOConfig`. TRL counts optimizer steps where a recipe counts rollouts."""
@@ -32,7 +34,6 @@ def grpo_settings(recipe: Recipe, run: RunDir, *, processes: int, on_gpu: bool, 
         "beta": train.kl_coef,
         "entropy_coef": train.entropy_coef,
         "learning_rate": train.lr,
-        "lr_scheduler_type": train.lr_schedule,
         "weight_decay": train.weight_decay,
         "adam_beta1": train.adam_beta1,
         "adam_beta2": train.adam_beta2,
@@ -49,3 +50,21 @@ def grpo_settings(recipe: Recipe, run: RunDir, *, processes: int, on_gpu: bool, 
         "disable_tqdm": True,
         "report_to": "wandb" if os.environ.get("WANDB_API_KEY") else "none",
     }
+
+
+def vllm_settings(recipe: Recipe, longest_prompt: int) -> dict[str, Any]:
+    """vLLM shares each trainer's GPU, and gives its memory back while that trains."""
+    return {
+        "use_vllm": True,
+        "vllm_mode": "colocate",
+        "vllm_enable_sleep_mode": True,
+        "vllm_gpu_memory_utilization": recipe.gpus.memory_share or VLLM_MEMORY_SHARE,
+        # By default it wants room for the model's whole context, which may not fit.
+        "vllm_max_model_length": longest_prompt + recipe.rollout.max_tokens,
+        "vllm_importance_sampling_correction": False,
+    }
+
+
+def sharding_settings() -> dict[str, Any]:
+    """Checkpoints are written whole, so that they load in transformers and on another number of GPUs."""
+    return {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": "FULL_STATE_DICT"}}

@@ -32,7 +32,7 @@ def evaluate_held_out(
     everyone = list(enumerate(rows)) * recipe.eval.samples
     mine = everyone[accelerator.process_index :: accelerator.num_processes]
     prompts = [templated(tokenizer, row) for _, row in mine]
-    token_ids = _sample(trainer, recipe, prompts)
+    token_ids = _sample(trainer, recipe, [row for _, row in mine])
     answers = [
         Answer(prompt, tokenizer.decode(ids), row.label)
         for prompt, ids, (_, row) in zip(prompts, token_ids, mine, strict=True)
@@ -58,16 +58,23 @@ def evaluate_held_out(
     return result, some_groups(sampled, recipe.eval.saved_prompts)
 
 
-def _sample(trainer: Any, recipe: Recipe, prompts: list[str]) -> list[list[int]]:
+def _sample(trainer: Any, recipe: Recipe, rows: list[Row]) -> list[list[int]]:
+    device = trainer.accelerator.device
+    # The same random numbers at every evaluation, and none taken from training's.
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []), torch.no_grad():
+        torch.manual_seed(recipe.run.seed + trainer.accelerator.process_index)
+        if trainer.use_vllm:
+            return list(trainer.sample_with_vllm([row.prompt for row in rows], recipe.eval.top_p))
+        return _sample_in_batches(trainer, recipe, [templated(trainer.processing_class, row) for row in rows])
+
+
+def _sample_in_batches(trainer: Any, recipe: Recipe, prompts: list[str]) -> list[list[int]]:
     model = trainer.accelerator.unwrap_model(trainer.model)
     size = max(recipe.answers_per_step // trainer.accelerator.num_processes, BATCH_TOKENS // recipe.rollout.max_tokens)
-    was_training = model.training
+    size, was_training = min(size, recipe.local.generation_batch), model.training
     model.eval()
-    # The same random numbers at every evaluation, and none taken from training's.
-    with torch.random.fork_rng(devices=[model.device] if model.device.type == "cuda" else []), torch.no_grad():
-        torch.manual_seed(recipe.run.seed + trainer.accelerator.process_index)
-        batches = (prompts[start : start + size] for start in range(0, len(prompts), size))
-        responses = [response for batch in batches for response in _generate(trainer, model, recipe, batch)]
+    batches = (prompts[start : start + size] for start in range(0, len(prompts), size))
+    responses = [response for batch in batches for response in _generate(trainer, model, recipe, batch)]
     model.train(was_training)
     return responses
 

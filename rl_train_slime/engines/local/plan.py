@@ -3,6 +3,7 @@
 from rl_train_slime.engines.machine import gpu_count
 from rl_train_slime.engines.plan import Plan
 from rl_train_slime.recipes import Recipe
+from rl_train_slime.recipes.critic import Critic
 
 TRAINER = "rl_train_slime.engines.local.train"
 
@@ -13,6 +14,14 @@ def gpus_used(recipe: Recipe) -> int:
     return recipe.gpus.train if recipe.local.device == "cuda" else 0
 
 
+def uses_vllm(recipe: Recipe) -> bool:
+    return recipe.local.vllm and gpus_used(recipe) > 0
+
+
+def is_sharded(recipe: Recipe) -> bool:
+    return recipe.local.shard and gpus_used(recipe) > 1
+
+
 def problems(recipe: Recipe) -> list[str]:
     found = [f"slime.{flag} is a flag for slime, which the local engine would ignore." for flag in recipe.slime]
     if recipe.ray.address:
@@ -21,8 +30,14 @@ def problems(recipe: Recipe) -> list[str]:
         found.append("train.asynchronous needs engine=slime: the local engine generates and trains with one model.")
     if recipe.train.importance_correction:
         found.append(
-            "train.importance_correction needs engine=slime: the local engine samples from the very model that it "
-            "trains, so there is no gap to correct."
+            "train.importance_correction needs engine=slime: the local engine keeps no sampler's probabilities."
+        )
+    if recipe.train.algorithm == "ppo" or recipe.critic != Critic():
+        found.append("PPO and its critic keys need engine=slime: the local engine has no critic.")
+    if recipe.local.shard and (recipe.local.lora_rank or not recipe.local.vllm):
+        found.append(
+            "local.shard needs local.vllm=true, or each token would wait for the weights to be gathered, and "
+            "local.lora_rank=0. Change those, or set local.shard=false."
         )
     gpus = gpus_used(recipe)
     per_optimizer_step = recipe.answers_per_step // recipe.train.optimizer_steps
@@ -43,6 +58,14 @@ def make_plan(recipe: Recipe, model: str, python: str) -> Plan:
     env["WANDB_DIR"] = str(recipe.run_dir)
     if not gpus:
         env["CUDA_VISIBLE_DEVICES"] = ""
-    weights = f"LoRA adapters of rank {recipe.local.lora_rank}" if recipe.local.lora_rank else "every weight"
-    note = f"TRL trains {weights} on {f'{gpus} GPU(s)' if gpus else 'the CPU'}."
-    return Plan(argv=[python, "-P", *trainer], env=env | recipe.env, run_dir=str(recipe.run_dir), notes=[note])
+    return Plan(argv=[python, "-P", *trainer], env=env | recipe.env, run_dir=str(recipe.run_dir), notes=_notes(recipe))
+
+
+def _notes(recipe: Recipe) -> list[str]:
+    gpus, local = gpus_used(recipe), recipe.local
+    weights = f"LoRA adapters of rank {local.lora_rank}" if local.lora_rank else "every weight"
+    sharing = ", which share one copy" if is_sharded(recipe) else ""
+    notes = [f"TRL trains {weights} on {f'{gpus} GPU(s)' if gpus else 'the CPU'}{sharing}."]
+    if local.vllm:
+        notes.append("vLLM generates beside each trainer." if gpus else "vLLM needs a GPU, so transformers generates.")
+    return notes

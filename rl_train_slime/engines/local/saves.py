@@ -12,12 +12,16 @@ from rl_train_slime.runs import RunDir
 PREFIX = "checkpoint-"
 STATE_FILE = "trainer_state.json"
 POSITION_FILE = "data_position.json"
+SHARDED_FILES = ("optimizer.bin", "pytorch_model_fsdp.bin")
 
 
 class LocalSave(Save):
     def flaw(self) -> str | None:
-        needed = (self.folder / name for name in (STATE_FILE, "optimizer.pt", "scheduler.pt"))
-        return missing(needed) or torn_archive(self.folder.glob("*.pt*")) or self._torn_json() or self._torn_weights()
+        sharded = [self.folder / name for name in SHARDED_FILES]
+        state = sharded if any(map(Path.exists, sharded)) else [self.folder / "optimizer.pt"]
+        needed = [self.folder / STATE_FILE, *state, self.folder / "scheduler.pt"]
+        archives = {*state, *self.folder.glob("*.pt*")}
+        return missing(needed) or torn_archive(sorted(archives)) or self._torn_json() or self._torn_weights()
 
     def _torn_json(self) -> str | None:
         for file in self.folder.glob("*.json"):

@@ -1,5 +1,6 @@
 """The local engine's trainer process. It is started by the launcher, on a prepared run directory."""
 
+import contextlib
 import os
 import shutil
 import sys
@@ -16,8 +17,8 @@ from trl import GRPOConfig
 
 from rl_train_slime.engines.faults import FaultTally, describe_faults
 from rl_train_slime.engines.grading import grader_for
-from rl_train_slime.engines.local.config import grpo_settings
-from rl_train_slime.engines.local.held_out import evaluate_held_out
+from rl_train_slime.engines.local.config import grpo_settings, sharding_settings, vllm_settings
+from rl_train_slime.engines.local.held_out import evaluate_held_out, templated
 from rl_train_slime.engines.local.rollout import Sampler
 from rl_train_slime.engines.local.saves import batches_drawn, position_file, saves
 from rl_train_slime.engines.local.trainer import Lesson, RolloutTrainer
@@ -30,6 +31,10 @@ from rl_train_slime.recipes import Recipe
 from rl_train_slime.rewards import Grader, GraderFault
 from rl_train_slime.rewards.catalogue import MODEL_REWARD
 from rl_train_slime.runs import RunDir
+
+
+class NothingToTrain(Exception):
+    """The run stopped after its last save. Left to resume from there, the trainer would take one step too many."""
 
 
 class Session(transformers.TrainerCallback):
@@ -53,18 +58,30 @@ class Session(transformers.TrainerCallback):
         rank = self.recipe.local.lora_rank
         lora = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
         transformers.set_seed(self.recipe.run.seed)  # LoRA's weights are drawn before TRL sets its seed.
+        settings = grpo_settings(self.recipe, self.run, processes=processes, on_gpu=on_gpu, bf16=bf16)
+        if on_gpu and self.recipe.local.vllm:
+            settings |= vllm_settings(self.recipe, self._longest_prompt())
+        if on_gpu and self.recipe.local.shard and processes > 1:
+            settings |= sharding_settings()
         trainer = RolloutTrainer(
+            self.recipe,
             self._next_step,
             self._save_position,
             model=model,
             processing_class=self.tokenizer,
-            args=GRPOConfig(**grpo_settings(self.recipe, self.run, processes=processes, on_gpu=on_gpu, bf16=bf16)),
+            args=GRPOConfig(**settings),
             train_dataset=Dataset.from_dict({"prompt": [""] * rows}),  # TRL only counts its passes by this.
             peft_config=lora if rank else None,
             callbacks=[self],
         )
         trainer.remove_callback(transformers.PrinterCallback)
+        if trainer.use_vllm:  # It has set a seed of its own, the same in every run.
+            transformers.set_seed(self.recipe.run.seed + trainer.accelerator.process_index)
         return trainer
+
+    def _longest_prompt(self) -> int:
+        rows = self.run.rows("train") + (self.run.rows("eval") if self.recipe.data.eval else [])
+        return max(len(self.tokenizer.encode(templated(self.tokenizer, row))) for row in rows)
 
     def _next_step(self) -> list[Lesson]:
         recipe, self.rollout_started = self.recipe, time.monotonic()
@@ -101,6 +118,12 @@ class Session(transformers.TrainerCallback):
             optimizer.param_groups, lr_scheduler.base_lrs, lr_scheduler.lr_lambdas, strict=True
         ):
             group["lr"] = rate * schedule(lr_scheduler.last_epoch)
+        # Only now are the weights loaded and, if they are shared, in their places.
+        if not self.start:
+            self.evaluate(0)
+        elif self.start.step >= self.recipe.steps:
+            raise NothingToTrain
+        self.last_step_ended = time.monotonic()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         step, partway = divmod(state.global_step, self.recipe.train.optimizer_steps)
@@ -151,15 +174,8 @@ class Session(transformers.TrainerCallback):
             print(describe_last(self.run.evaluations()))
 
     def train(self) -> None:
-        start, resume = (self.start.step, str(self.start.folder)) if self.start else (0, None)
-        if start == 0:
-            self.evaluate(0)
-        self.last_step_ended = time.monotonic()
-        if start < self.recipe.steps:
-            self.trainer.train(resume_from_checkpoint=resume)
-        else:
-            # Stopped after its last save. Asked to resume from there, the trainer would take one step too many.
-            self.trainer._load_from_checkpoint(resume)
+        with contextlib.suppress(NothingToTrain):
+            self.trainer.train(resume_from_checkpoint=str(self.start.folder) if self.start else None)
         self._save_model()
         if all(result.step != self.recipe.steps for result in self.run.evaluations()):
             self.evaluate(self.recipe.steps)

@@ -9,7 +9,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from torch.optim.lr_scheduler import LambdaLR
 from trl import GRPOTrainer
+
+from rl_train_slime.engines.local.schedule import share_of_rate
+from rl_train_slime.recipes import Recipe
 
 Item = TypeVar("Item")
 
@@ -39,18 +43,41 @@ def reward(given_reward: list[float | None], **_: Any) -> list[float | None]:
 class RolloutTrainer(GRPOTrainer):
     entropy_coef: float
 
-    def __init__(self, next_step: Callable[[], list[Lesson]], before_save: Callable[[], None], **settings: Any) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        next_step: Callable[[], list[Lesson]],
+        before_save: Callable[[], None],
+        **settings: Any,
+    ) -> None:
         """`next_step` gives every process's answers, in rank order."""
         super().__init__(reward_funcs=reward, **settings)
-        self._next_step, self._before_save = next_step, before_save
+        self._recipe, self._next_step, self._before_save = recipe, next_step, before_save
         self._lessons: list[Lesson] = []
+
+    def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
+        self.lr_scheduler = LambdaLR(optimizer or self.optimizer, lambda done: share_of_rate(self._recipe, done))
+        return self.lr_scheduler
 
     def share_of(self, items: list[Item]) -> list[Item]:
         size = len(items) // self.accelerator.num_processes
         return items[self.accelerator.process_index * size :][:size]
 
     def sample(self, prompts: list[Any]) -> list[list[int]]:
-        return list(super()._generate_single_turn(*self._tokenize_prompts(prompts), self.num_generations)[0])
+        if self.use_vllm:
+            return self.sample_with_vllm(prompts, self.top_p)
+        size, token_ids = self._recipe.local.generation_batch, []
+        for start in range(0, len(prompts), size):
+            tokenized = self._tokenize_prompts(prompts[start : start + size])
+            token_ids += super()._generate_single_turn(*tokenized, self.num_generations)[0]
+        return token_ids
+
+    def sample_with_vllm(self, prompts: list[Any], top_p: float) -> list[list[int]]:
+        """Every process must call it, even with no prompts, since it gathers the weights."""
+        self.vllm_generation.top_p = top_p
+        prompt_ids = self._tokenize_prompts(prompts)[0] if prompts else []
+        # Waking from its sleep, the engine is given the current weights.
+        return [list(each) for each in self.vllm_generation.generate(prompt_ids, None, 1)[1]]
 
     def _generate_single_turn(self, *_: Any, **__: Any) -> Any:
         return [lesson.token_ids for lesson in self.share_of(self._lessons)], None, None
