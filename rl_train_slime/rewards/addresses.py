@@ -8,6 +8,10 @@ from rl_train_slime.errors import UserError
 CODERM_VARIABLE = "CODERM_URL"
 EXEC_VARIABLE = "EXEC_URL"
 TOKEN_VARIABLE = "RL_TRAIN_TOKEN"
+JUDGE_VARIABLE = "OPENAI_API_BASE"
+KEY_VARIABLE = "OPENAI_API_KEY"
+JUDGE_MODEL_VARIABLE = "JUDGE_MODEL"
+JUDGE_CHECK_VARIABLE = "JUDGE_CHECK"
 DEFAULT_CODERM_URL = "http://localhost:8100"
 
 
@@ -18,6 +22,22 @@ def coderm_urls(environment: Mapping[str, str]) -> list[str]:
 def exec_urls(environment: Mapping[str, str]) -> list[str]:
     """Empty when tests are to run on this machine."""
     return _listed(EXEC_VARIABLE, environment)
+
+
+def judge_url(environment: Mapping[str, str]) -> str | None:
+    """There is no default, since answers and the key would go to a server that nobody chose."""
+    given = environment.get(JUDGE_VARIABLE, "").strip()
+    return chat_url(given, JUDGE_VARIABLE) if given else None
+
+
+def chat_url(given: str, setting: str) -> str:
+    """The address that an OpenAI-compatible server's routes follow."""
+    if any(sign in given for sign in "@?#"):  # Not quoted, since it may hold a key.
+        raise UserError(f"{setting} has an '@', a '?' or a '#'. Give only the address, and any key in {KEY_VARIABLE}.")
+    if flaw := url_flaw(given):
+        raise UserError(f"{setting} {given!r} {flaw}. Write it as http://HOST:PORT/v1.")
+    url = given.rstrip("/").removesuffix("/chat/completions")
+    return url if urlsplit(url).path else f"{url}/v1"
 
 
 def bearer_token(environment: Mapping[str, str], variable: str = TOKEN_VARIABLE) -> str:

@@ -5,13 +5,21 @@ import os
 from collections.abc import Callable, Mapping
 
 from rl_train_slime.errors import UserError, did_you_mean
-from rl_train_slime.rewards.addresses import bearer_token, exec_urls
+from rl_train_slime.rewards.addresses import (
+    KEY_VARIABLE,
+    TOKEN_VARIABLE,
+    bearer_token,
+    coderm_urls,
+    exec_urls,
+    judge_url,
+)
 from rl_train_slime.rewards.answers import ANSWER_REWARDS
 from rl_train_slime.rewards.contract import Reward, Scorer
 from rl_train_slime.rewards.mix import is_mix, parts_of
 from rl_train_slime.rewards.own_function import OwnFunction
 from rl_train_slime.rewards.tagged_code import AceCode, CoderOne
 from rl_train_slime.rewards.threaded import Threaded
+from rl_train_slime.rewards.truthful.reward import TruthRL
 from rl_train_slime.rewards.unit_tests import KodCode, OpenCodeInstruct, Stdio
 from rl_train_slime.rewards.weighted import Weighted
 from rl_train_slime.sandbox import Limits
@@ -25,9 +33,10 @@ TEST_REWARDS: dict[str, Callable[[Limits], Reward]] = {
 }
 """These always run on this machine, whatever EXEC_URL says."""
 MODEL_REWARD = "coderm"
+JUDGED_REWARD = "truthrl"
 RULE_REWARDS = TEST_REWARDS | ANSWER_REWARDS
 """Those that need no model to tell whether an answer is right."""
-_NAMES = (*RULE_REWARDS, MODEL_REWARD)
+_NAMES = (*RULE_REWARDS, JUDGED_REWARD, MODEL_REWARD)
 
 
 def check_name(name: str) -> None:
@@ -53,7 +62,26 @@ def check_ready(name: str, limits: Limits, environment: Mapping[str, str] = os.e
 
 
 def is_remote(part: str, environment: Mapping[str, str]) -> bool:
-    return part == MODEL_REWARD or (part in TEST_REWARDS and bool(exec_urls(environment)))
+    return part in (MODEL_REWARD, JUDGED_REWARD) or (part in TEST_REWARDS and bool(exec_urls(environment)))
+
+
+def server_urls(name: str, environment: Mapping[str, str]) -> list[str]:
+    """Every server that the reward would call. A judge has none until the environment names it."""
+    urls: list[str] = []
+    for part in parts_of(name):
+        if part == MODEL_REWARD:
+            urls += coderm_urls(environment)
+        elif part == JUDGED_REWARD:
+            urls += filter(None, [judge_url(environment)])
+        elif part in TEST_REWARDS:
+            urls += exec_urls(environment)
+    return list(dict.fromkeys(urls))
+
+
+def secret_variables(name: str, environment: Mapping[str, str]) -> list[str]:
+    """Those that the reward's servers may ask for, so that every machine which grades needs them."""
+    remote = [part for part in parts_of(name) if is_remote(part, environment)]
+    return sorted({KEY_VARIABLE if part == JUDGED_REWARD else TOKEN_VARIABLE for part in remote})
 
 
 def make_scorer(
@@ -69,6 +97,8 @@ def make_scorer(
     require_thinking = require_thinking or "oci" in weights
 
     def scorer_of(part: str) -> Scorer:
+        if part == JUDGED_REWARD:
+            return Threaded(TruthRL(environment, outage_seconds), workers[part], require_thinking)
         if not is_remote(part, environment):
             reward = RULE_REWARDS[part](limits) if part in RULE_REWARDS else OwnFunction(part)
             return Threaded(reward, workers[part], require_thinking)
@@ -81,5 +111,9 @@ def make_scorer(
 
     if not is_mix(name):
         return scorer_of(name)
-    leader = min(weights, key=lambda part: (part not in TEST_REWARDS, part not in RULE_REWARDS, part == MODEL_REWARD))
-    return Weighted({part: scorer_of(part) for part in weights}, weights, leader)
+    return Weighted({part: scorer_of(part) for part in weights}, weights, min(weights, key=_doubt))
+
+
+def _doubt(part: str) -> tuple[bool, ...]:
+    """It is least for the part that best knows whether an answer is right."""
+    return part not in TEST_REWARDS, part not in RULE_REWARDS, part != JUDGED_REWARD, part == MODEL_REWARD

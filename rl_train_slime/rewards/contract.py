@@ -61,6 +61,10 @@ class GraderFault(Exception):
     """The grader failed, so the answer has no score."""
 
 
+class LastingFault(GraderFault):
+    """Trying again at once would not help, so the grader does not."""
+
+
 class Reward(Protocol):
     """Making one is cheap. Its methods may block, and are called from several threads at once."""
 

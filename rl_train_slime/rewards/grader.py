@@ -10,7 +10,7 @@ from typing import Self
 from weakref import WeakKeyDictionary
 
 from rl_train_slime.errors import UserError
-from rl_train_slime.rewards.catalogue import check_name, is_remote, make_scorer
+from rl_train_slime.rewards.catalogue import JUDGED_REWARD, check_name, is_remote, make_scorer
 from rl_train_slime.rewards.contract import Answer, Verdict
 from rl_train_slime.rewards.cores import available_cores
 from rl_train_slime.rewards.inbox import Inbox
@@ -18,6 +18,7 @@ from rl_train_slime.rewards.mix import parts_of
 from rl_train_slime.sandbox import Limits
 
 _REMOTE_WORKERS = 64  # They only wait for a server, so the number of cores does not matter.
+_JUDGE_WORKERS = 16  # Fewer, since a hosted judge limits its callers' rate.
 _READ_AHEAD_A_WORKER = 256  # Enough to keep the others busy while one answer runs into its limit.
 _READ_AHEAD_CHARACTERS = 256 << 20  # Contest problems have labels of megabytes.
 
@@ -100,6 +101,8 @@ class Grader:
 
 def _workers_of(part: str, workers: int | Mapping[str, int | None] | None, environment: Mapping[str, str]) -> int:
     count = workers.get(part) if isinstance(workers, Mapping) else workers
+    if count is None and part == JUDGED_REWARD:
+        return _JUDGE_WORKERS
     if count is None:
         return _REMOTE_WORKERS if is_remote(part, environment) else available_cores()
     if count < 1:

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
-from rl_train_slime.rewards.contract import CLOSED, Answer, Reward, Verdict
+from rl_train_slime.rewards.contract import CLOSED, Answer, LastingFault, Reward, Verdict
 from rl_train_slime.rewards.thinking import verdict_if_unfinished
 from rl_train_slime.rewards.workers import Workers
 
@@ -43,6 +43,8 @@ class Threaded:
                 break
             try:
                 return self._grade_once(answer)
+            except LastingFault as error:
+                return Verdict.of_fault(error)
             except Exception as error:
                 fault = Verdict.of_fault(error)
         return fault

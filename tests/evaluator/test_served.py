@@ -11,14 +11,14 @@ from evaluating import REWARD, chat_server, completion, echo, evaluated, statuse
 from support import CHECKOUT, RL_TRAIN, read_jsonl, run, wait_for
 
 from rl_train_slime.errors import UserError
-from rl_train_slime.evaluator.generation import chat_client
+from rl_train_slime.evaluator.generation import served
 
 KEY = "sk-not-a-real-key"
 
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(chat_client, "RETRY_PAUSES", (0, 0))
+    monkeypatch.setattr(served, "RETRY_PAUSES", (0, 0))
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
 
 

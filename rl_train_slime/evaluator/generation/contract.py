@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from rl_train_slime.data.rows import Messages
+from rl_train_slime.rewards.remote.chat_client import Reply as Reply
 
 
 @dataclass(frozen=True)
@@ -18,13 +19,6 @@ class Sampling:
 class Request:
     messages: Messages
     seed: int
-
-
-@dataclass(frozen=True)
-class Reply:
-    text: str
-    """With any thinking, between its tags."""
-    truncated: bool
 
 
 @dataclass(frozen=True)

@@ -1,23 +1,34 @@
 """A model behind an OpenAI-compatible server."""
 
+import os
 import queue
+import random
 import threading
 from collections import deque
 from collections.abc import Generator, Sequence
+from dataclasses import asdict
 from typing import Any
 
-from rl_train_slime.errors import UserError, some_of
-from rl_train_slime.evaluator.generation.chat_client import ChatClient, Refused, Unavailable
+from rl_train_slime.errors import UserError
 from rl_train_slime.evaluator.generation.contract import NoReply, Reply, Request, Sampling
+from rl_train_slime.progress import say
+from rl_train_slime.rewards.remote.chat_client import ChatClient, Refused, Unavailable
 
 DEFAULT_CONCURRENCY = 32
+RETRY_PAUSES = (1.0, 2.0, 4.0, 8.0, 16.0, 32.0)
+_QUEUE_SECONDS, _SECONDS_A_TOKEN = 600, 0.25
 _OUTAGE_PROMPTS = 4  # One prompt may crash a server's worker every time, but not several.
 
 
 class ServedModel:
     def __init__(self, url: str, name: str | None, sampling: Sampling, concurrency: int | None) -> None:
-        self._client = ChatClient(url)
-        self._name = _chosen(name, self._client.models(), self._client.url)
+        self._client = ChatClient(url, "--url", "--served-model", os.environ)
+        try:  # It is asked once, so that a wrong URL is reported at once.
+            self._name = self._client.served_model(name) or "default"
+        except Unavailable as error:
+            remedy = "Start the server, or check --url."
+            raise UserError(f"{self._client.url} does not answer ({error}). {remedy}") from None
+        self._first_retry = threading.Lock()
         self._sampling, self._concurrency = sampling, concurrency or DEFAULT_CONCURRENCY
         self.identity: dict[str, Any] = {"url": self._client.url, "model": self._name}
 
@@ -53,15 +64,20 @@ class ServedModel:
             except IndexError:
                 return
             try:
-                outcomes.put((position, self._client.complete(self._name, request, self._sampling)))
+                outcomes.put((position, self._complete(request)))
             except Exception as error:  # The reader decides what it means.
                 outcomes.put((position, error))
 
-
-def _chosen(name: str | None, listed: list[str], url: str) -> str:
-    """Some servers answer to any name, so a wrong one would be reported as the model's."""
-    if name and listed and name not in listed:
-        raise UserError(f"{url} does not serve '{name}'. Give --served-model one of: {some_of(listed)}.")
-    if not name and len(listed) > 1:
-        raise UserError(f"{url} serves several models. Give --served-model one of: {some_of(listed)}.")
-    return name or next(iter(listed), "default")
+    def _complete(self, request: Request) -> Reply:
+        """Raises Refused, Unavailable after the last retry, or UserError if no request could ever work."""
+        body = {"model": self._name, **asdict(request), **asdict(self._sampling)}
+        seconds, closed = _QUEUE_SECONDS + _SECONDS_A_TOKEN * self._sampling.max_tokens, self._client.closed
+        for pause in RETRY_PAUSES:
+            try:
+                return self._client.complete(body, seconds)
+            except Unavailable as error:
+                if not closed.is_set() and self._first_retry.acquire(blocking=False):
+                    say(f"A request to {self._client.url} failed ({error}). Such requests are tried again.")
+                if closed.wait(max(error.retry_after, pause * random.uniform(0.75, 1.25))):
+                    raise
+        return self._client.complete(body, seconds)

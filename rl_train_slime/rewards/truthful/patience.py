@@ -1,0 +1,88 @@
+"""How long the threads that share a judge keep trying while it is busy or down."""
+
+import logging
+import math
+import random
+import threading
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from rl_train_slime.rewards.contract import CLOSED, LastingFault
+from rl_train_slime.rewards.remote.chat_client import Garbled, Unavailable
+
+FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 8.0
+_OUTAGE_SECONDS = 60.0
+_OUTAGE_SECONDS_BEFORE_ANY_REPLY = 3.0  # The URL is probably wrong.
+_log = logging.getLogger(__package__)
+_jitter = random.Random()  # The module's own generator is seeded by trainers, and must not be disturbed.
+
+Result = TypeVar("Result")
+
+
+class Patience:
+    def __init__(self, url: str, outage_seconds: float | None, closed: threading.Event) -> None:
+        self._url, self._outage_seconds, self._closed = url, outage_seconds, closed
+        self._lock = threading.Lock()
+        self._has_replied = self._has_warned = False
+        self._failing_since: float | None = None
+        """None if the latest attempt of any thread worked."""
+        self._not_before = self._given_up_until = -math.inf
+        self._last_words = ""
+
+    def insisting(self, attempt: Callable[[], Result]) -> Result:
+        """Raises LastingFault in place of Unavailable. Garbled is the caller's concern, since the server is up."""
+        pause, backoff, silent_since = 0.0, FIRST_PAUSE, math.inf
+        while True:
+            self._wait(pause)
+            sent = time.monotonic()
+            try:
+                result = attempt()
+            except Garbled:
+                raise
+            except Unavailable as failure:
+                if not failure.is_busy:  # A request that is only turned away may wait for as long as others get in.
+                    silent_since = min(silent_since, time.monotonic())
+                pause = min(self._seconds_left(failure, sent, silent_since), backoff * _jitter.uniform(0.5, 1))
+                backoff = min(2 * backoff, _LONGEST_PAUSE)
+            else:
+                with self._lock:
+                    self._failing_since, self._has_replied, self._given_up_until = None, True, -math.inf
+                return result
+
+    def _wait(self, seconds: float) -> None:
+        """One thread's Retry-After holds back all of them."""
+        until = time.monotonic() + seconds
+        while not self._closed.is_set():
+            if (now := time.monotonic()) < self._given_up_until:
+                raise LastingFault(self._last_words)
+            if (left := max(until, self._not_before) - now) <= 0:
+                return
+            self._closed.wait(left)
+        raise LastingFault(CLOSED.detail)
+
+    def _seconds_left(self, failure: Unavailable, sent: float, silent_since: float) -> float:
+        if self._closed.is_set():
+            raise LastingFault(CLOSED.detail)
+        with self._lock:
+            now = time.monotonic()
+            self._has_replied |= failure.is_busy
+            self._failing_since = self._failing_since or now
+            self._not_before = max(self._not_before, now + failure.retry_after)
+            left = min(self._failing_since, silent_since) + self._seconds - now
+            if left > failure.retry_after:
+                if self._has_replied and not self._has_warned:
+                    self._has_warned = True
+                    _log.warning("The judge failed (%s). Such requests are retried for %g s.", failure, self._seconds)
+                return left
+            self._last_words = f"the judge at {self._url} was not available within {self._seconds:g} s: {failure}"
+            if self._failing_since <= silent_since:  # Or else the trouble is this request's alone.
+                # Behind a judge that hangs, each waiting answer would take a whole timeout to find that out.
+                self._given_up_until = max(now + (now - sent), self._not_before)
+            raise LastingFault(self._last_words)
+
+    @property
+    def _seconds(self) -> float:
+        if self._outage_seconds is not None:
+            return self._outage_seconds
+        return _OUTAGE_SECONDS if self._has_replied else _OUTAGE_SECONDS_BEFORE_ANY_REPLY
