@@ -1,4 +1,4 @@
-"""From a saved step of either engine to a Hugging Face model."""
+"""From a saved step of any engine to a Hugging Face model."""
 
 import os
 import re

@@ -9,6 +9,8 @@ TRACKER = "latest_checkpointed_iteration.txt"
 RELEASE = "release"
 METADATA = ".metadata"
 ADAPTER_CONFIG = "adapter_config.json"
+# As TRL names them. The ES engine does the same.
+SAVE_PREFIX, STATE_FILE = "checkpoint-", "trainer_state.json"
 
 
 def latest_iteration(root: Path) -> int | None:
@@ -37,14 +39,14 @@ def _require_whole(folder: Path) -> Path:
 
 
 def latest_local_save(root: Path) -> int:
-    """The optimizer step of the local engine's last whole checkpoint. Its trainer's state is the last file written."""
-    states = root.glob("checkpoint-*/trainer_state.json")
-    numbers = [state.parent.name.removeprefix("checkpoint-") for state in states if state.stat().st_size]
+    """The number of the local or ES engine's last whole checkpoint. Its trainer's state is the last file written."""
+    states = root.glob(f"{SAVE_PREFIX}*/{STATE_FILE}")
+    numbers = [state.parent.name.removeprefix(SAVE_PREFIX) for state in states if state.stat().st_size]
     return max((int(number) for number in numbers if number.isdecimal()), default=0)
 
 
 def saved_weights(path: Path) -> Path:
-    """One step's folder, of either engine, given that folder, a checkpoint root or a run directory."""
+    """One step's folder, of any engine, given that folder, a checkpoint root or a run directory."""
     if not path.is_dir():
         raise UserError(f"--input-dir {path} is not a folder.")
     run = RunDir(path)
@@ -56,7 +58,7 @@ def saved_weights(path: Path) -> Path:
     if root != path and run.model.is_dir() and (run.summary_file.exists() or not step):
         return run.model
     if step:
-        return root / f"checkpoint-{step}"
+        return root / f"{SAVE_PREFIX}{step}"
     if (path / METADATA).exists() or any(path.glob("*.distcp")):
         return _require_whole(path)
     if (path / ADAPTER_CONFIG).exists() or (path / "config.json").exists():

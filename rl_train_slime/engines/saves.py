@@ -1,9 +1,13 @@
 """A run's checkpoints, whichever engine wrote them."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+from rl_train_slime.errors import UserError
+from rl_train_slime.models.tensor_files import read_header
 
 ZIP_END, ZIP_END_BYTES = b"PK\x05\x06", 22
 
@@ -48,6 +52,34 @@ def torn_archive(files: Iterable[Path]) -> str | None:
     """torch saves zips. `zipfile.is_zipfile` will not do, since it takes a failed read for a torn file."""
     torn = (file for file in files if not ending_of(file, ZIP_END_BYTES).startswith(ZIP_END))
     return next((f"{file.name} is cut short" for file in torn), None)
+
+
+def torn_json(files: Iterable[Path]) -> str | None:
+    """Of files that each hold an object."""
+    for file in files:
+        try:
+            json.loads(file.read_bytes()).keys()
+        except (ValueError, AttributeError, RecursionError):
+            return f"{file.name} is cut short"
+    return None
+
+
+def torn_weights(folder: Path) -> str | None:
+    """Of a model or an adapter that transformers saved."""
+    indexes, files = list(folder.glob("*.index.json")), list(folder.glob("*.safetensors"))
+    if flaw := torn_json(indexes):
+        return flaw
+    shards = {shard for index in indexes for shard in json.loads(index.read_bytes()).get("weight_map", {}).values()}
+    if flaw := missing(folder / shard for shard in sorted(shards)):
+        return flaw
+    for file in files:
+        try:
+            read_header(file)
+        except UserError as error:
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            return f"{file.name} is cut short"
+    return None if files else "its weights are missing"
 
 
 def ending_of(file: Path, size: int) -> bytes:

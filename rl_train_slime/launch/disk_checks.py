@@ -7,12 +7,10 @@ from pathlib import Path
 
 from rl_train_slime.files import nearest_existing
 from rl_train_slime.launch import planning
-from rl_train_slime.launch.machine_checks import BF16_BYTES, GB, parameter_count
+from rl_train_slime.launch.engine_table import BF16_BYTES, engine_of
+from rl_train_slime.launch.machine_checks import GB, parameter_count
 from rl_train_slime.models.source import ModelSource
 from rl_train_slime.recipes import Recipe
-
-# Bytes a parameter: fp32 weights and Adam's two moments, and for slime a bf16 copy as well.
-CHECKPOINT_BYTES = {"slime": 14, "local": 12}
 
 
 def disk_problems(recipe: Recipe, model: ModelSource, steps_done: int) -> list[str]:
@@ -27,7 +25,7 @@ def disk_problems(recipe: Recipe, model: ModelSource, steps_done: int) -> list[s
     if keep := recipe.train.keep_checkpoints:
         # Beside those: the one being written, and the best. The run's own are already on the disk.
         saves = min(saves, max(1, keep + 1 + bool(recipe.data.eval) - len(planning.saves(recipe))))
-    each = parameters * _checkpoint_bytes(recipe)
+    each = parameters * engine_of(recipe).checkpoint_bytes(recipe)
     if saves * each > (free := shutil.disk_usage(folder).free):
         problems.append(
             f"{saves} checkpoint(s) of about {each / GB:.1f} GB need {saves * each / GB:.0f} GB, and {folder} has "
@@ -40,9 +38,3 @@ def disk_problems(recipe: Recipe, model: ModelSource, steps_done: int) -> list[s
             f"{model.name} is {download / GB:.0f} GB, and {cache} has {free / GB:.0f} GB free. Set HF_HOME."
         )
     return problems
-
-
-def _checkpoint_bytes(recipe: Recipe) -> int:
-    if recipe.engine == "local" and recipe.local.lora_rank:
-        return 0
-    return BF16_BYTES if recipe.slime.get("no-save-optim") else CHECKPOINT_BYTES[recipe.engine]

@@ -5,6 +5,7 @@ import hashlib
 import importlib.metadata
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -23,7 +24,23 @@ def cache_folder() -> Path:
 def our_requirements(extra: str | None = None) -> list[str]:
     """This package's own requirements, with those of one extra."""
     lines = (line.partition(";") for line in importlib.metadata.requires(DISTRIBUTION) or ())
-    return [name.strip() for name, _, marker in lines if not marker or (extra and extra in marker)]
+    return [
+        name.strip()
+        for name, _, marker in lines
+        if not marker or marker.replace('"', "'").strip() == f"extra == '{extra}'"
+    ]
+
+
+def has_packages_of(extra: str) -> bool:
+    """Our trainers lean on details of their libraries, so where a release is pinned only that one will do."""
+    for requirement in our_requirements(extra):
+        try:
+            installed = importlib.metadata.version(re.split(r"[^\w.-]", requirement)[0])
+        except importlib.metadata.PackageNotFoundError:
+            return False
+        if requirement.partition("==")[2] not in ("", installed.partition("+")[0]):
+            return False
+    return True
 
 
 def environment_python(name: str, installs: Sequence[Sequence[str]]) -> str:

@@ -1,6 +1,5 @@
 """Run a recipe: check it, prepare its run directory, and hand its plan to the supervisor."""
 
-import importlib.metadata
 import itertools
 import os
 import sys
@@ -8,12 +7,12 @@ from collections.abc import Mapping
 
 from rl_train_slime.data.rows import Row
 from rl_train_slime.engines.plan import Plan
-from rl_train_slime.engines.slime.checkpoints import evaluation_is_owed
 from rl_train_slime.errors import UserError
 from rl_train_slime.files import write_json
 from rl_train_slime.launch import reward_server
 from rl_train_slime.launch.dashboard import Dashboard
-from rl_train_slime.launch.environments import environment_python, our_requirements, package_path
+from rl_train_slime.launch.engine_table import engine_of
+from rl_train_slime.launch.environments import environment_python, has_packages_of, our_requirements, package_path
 from rl_train_slime.launch.planning import make_plan
 from rl_train_slime.launch.preflight import preflight
 from rl_train_slime.launch.resume import locked, resume_step
@@ -26,7 +25,7 @@ from rl_train_slime.recipes import Recipe
 from rl_train_slime.runs import RunDir, Split
 
 
-def launch(recipe: Recipe) -> int:
+def launch(recipe: Recipe, *, loopback_only: bool = False) -> int:
     """Train, and return the trainer's exit status."""
     checked = preflight(recipe)
     recipe, sources = checked.recipe, [checked.model]
@@ -43,22 +42,14 @@ def launch(recipe: Recipe) -> int:
     if python != sys.executable:
         paths = filter(None, [str(package_path()), plan.env.get("PYTHONPATH") or os.environ.get("PYTHONPATH")])
         plan = plan.model_copy(update={"env": plan.env | {"PYTHONPATH": os.pathsep.join(paths)}})
-    return run_plan(recipe, plan, checked.data)
+    return run_plan(recipe, plan, checked.data, loopback_only=loopback_only)
 
 
 def trainer_python(recipe: Recipe) -> str:
-    if recipe.engine == "slime" or _has_local_packages():
+    extra = engine_of(recipe).extra
+    if extra is None or has_packages_of(extra):
         return sys.executable
-    return environment_python("local", [our_requirements("local")])
-
-
-def _has_local_packages() -> bool:
-    """The local engine leans on details of TRL, so only the pinned releases will do."""
-    pins = (requirement.partition("==") for requirement in our_requirements("local"))
-    try:
-        return all(importlib.metadata.version(name).partition("+")[0] == pin for name, _, pin in pins if pin)
-    except importlib.metadata.PackageNotFoundError:
-        return False
+    return environment_python(extra, [our_requirements(extra)])
 
 
 def run_plan(recipe: Recipe, plan: Plan, data: Mapping[Split, list[Row]], *, loopback_only: bool = False) -> int:
@@ -84,7 +75,7 @@ def _step_to_go_on_from(run: RunDir, recipe: Recipe, data: Mapping[Split, list[R
 
 
 def _prepared(run: RunDir, recipe: Recipe, plan: Plan, data: Mapping[Split, list[Row]], step: int) -> Plan:
-    if step and recipe.engine == "slime" and "--load" not in plan.argv:
+    if step and engine_of(recipe).starts_afresh(plan):
         raise UserError(f"Another launch saved a checkpoint in {run.path} while this one was starting. Start it again.")
     same_run = step > 0 or (run.recipe_file.exists() and run.read_recipe() == recipe)
     run.write_recipe(recipe)
@@ -120,8 +111,7 @@ def _attempt(run: RunDir, recipe: Recipe, plan: Plan, step: int, supervision: Su
     run.rewind(step)
     write_json(run.plan_file, plan.model_dump())
     pruner, status = Pruner(run, recipe, step), 0
-    # After its last save the local engine has still to export the model, and slime perhaps to evaluate it.
-    if step < recipe.steps or recipe.engine == "local" or evaluation_is_owed(recipe, run, step):
+    if step < recipe.steps or engine_of(recipe).has_work_after_last_save(recipe, run):
         work = f"Training steps {step + 1} to {recipe.steps}" if step < recipe.steps else f"Finishing step {step}"
         print(f"{work} in {run.path}", flush=True)
         status = supervision.run(meanwhile=pruner.prune)

@@ -7,41 +7,39 @@ import re
 import psutil
 
 from rl_train_slime.engines.machine import gpu_count, is_free
-from rl_train_slime.engines.slime.layout import gpus_per_node, placed_gpus
 from rl_train_slime.errors import UserError, some_of
 from rl_train_slime.launch.dashboard import Dashboard
+from rl_train_slime.launch.engine_table import BF16_BYTES, engine_of
 from rl_train_slime.models.architecture import read_architecture
 from rl_train_slime.models.source import ModelSource
 from rl_train_slime.recipes import Recipe
 
 GB = 10**9
-LOCAL_TRAINING_BYTES = 16
-FROZEN_BYTES = 4
-BF16_BYTES = 2
 WITHOUT_GPUS = (
     "Add --rehearse to try this launch on the CPU, or run `bash scripts/quickstart.sh` to train a small model."
 )
 
 
 def gpu_problems(recipe: Recipe) -> list[str]:
-    if recipe.engine == "local":
-        if recipe.local.device == "cuda" and (found := gpu_count()) < recipe.gpus.train:
-            return [f"local.device=cuda needs {recipe.gpus.train} GPU(s) (gpus.train), and this machine has {found}."]
-        return []
-    if recipe.ray.address:
+    engine = engine_of(recipe)
+    if recipe.ray.address and engine.joins_clusters:
         return _cluster_problems(recipe, recipe.ray.address)
     if recipe.gpus.nodes > 1:
         return [
             f"gpus.nodes is {recipe.gpus.nodes}, and the launcher starts Ray on one machine only. Set ray.address to "
             "a running cluster, write an sbatch script with `rl-train plan --slurm`, or add --rehearse."
         ]
+    if not engine.needs_gpus:
+        if recipe.local.device == "cuda" and (found := gpu_count()) < (needed := engine.gpus(recipe)):
+            return [f"local.device=cuda needs {needed} GPU(s) (gpus.train), and this machine has {found}."]
+        return []
     if re.search("GPU-|MIG-", os.environ.get("CUDA_VISIBLE_DEVICES", "")):
         return ["slime needs CUDA_VISIBLE_DEVICES to list GPUs by number, not by UUID."]
     return _shortage(recipe, "this machine", gpu_count())
 
 
 def _shortage(recipe: Recipe, place: str, found: int) -> list[str]:
-    if found >= (needed := placed_gpus(recipe)):
+    if found >= (needed := engine_of(recipe).gpus(recipe)):
         return []
     remedy = "Change the gpus and parallel keys to fit." if found else WITHOUT_GPUS
     return [f"The recipe needs {needed} GPUs, and {place} has {found or 'none'}. {remedy}"]
@@ -49,7 +47,7 @@ def _shortage(recipe: Recipe, place: str, found: int) -> list[str]:
 
 def _cluster_problems(recipe: Recipe, address: str) -> list[str]:
     """Only what the dashboard can tell. The nodes themselves are checked once the run's files are in place."""
-    nodes, per_node = Dashboard(address).nodes(), gpus_per_node(recipe)
+    nodes, per_node = Dashboard(address).nodes(), engine_of(recipe).gpus_per_node(recipe)
     if shortage := _shortage(recipe, f"the Ray cluster at {address}", sum(node.gpus for node in nodes)):
         return shortage
     if sum(node.gpus >= per_node for node in nodes) >= recipe.gpus.nodes:
@@ -61,7 +59,7 @@ def _cluster_problems(recipe: Recipe, address: str) -> list[str]:
 
 
 def port_problems(recipe: Recipe) -> list[str]:
-    if recipe.engine == "local" or recipe.ray.address or recipe.gpus.nodes > 1:
+    if not engine_of(recipe).lays_out_ranks or recipe.ray.address or recipe.gpus.nodes > 1:
         return []
     if recipe.ray.port == recipe.ray.dashboard_port:
         return ["ray.port and ray.dashboard_port must differ."]
@@ -80,16 +78,16 @@ def parameter_count(model: ModelSource) -> int:
     return sum(file.stat().st_size for file in weights if file.exists()) // BF16_BYTES
 
 
-def local_training_bytes(recipe: Recipe, model: ModelSource) -> int:
-    return parameter_count(model) * (FROZEN_BYTES if recipe.local.lora_rank else LOCAL_TRAINING_BYTES)
+def cpu_training_bytes(recipe: Recipe, model: ModelSource) -> int:
+    return parameter_count(model) * engine_of(recipe).cpu_bytes(recipe)
 
 
 def memory_problems(recipe: Recipe, model: ModelSource) -> list[str]:
-    """For the local engine on a CPU, where the kernel would otherwise end the run without a word."""
-    needed = local_training_bytes(recipe, model)
+    """For training on a CPU, where the kernel would otherwise end the run without a word."""
+    needed = cpu_training_bytes(recipe, model)
     if needed <= (memory := psutil.virtual_memory().total):
         return []
     return [
         f"Training {model.name} on the CPU takes at least {needed / GB:.0f} GB of memory, and this machine has "
-        f"{memory / GB:.0f} GB. Choose a smaller model.path, or set local.lora_rank."
+        f"{memory / GB:.0f} GB. Choose a smaller model.path{engine_of(recipe).to_save_memory}."
     ]

@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from rl_train_slime.engines.plan import Plan
-from rl_train_slime.engines.slime.checkouts import megatron_home, slime_home
 from rl_train_slime.engines.slime.layout import gpus_per_node, placed_gpus
 from rl_train_slime.errors import UserError, refuse_if_any, some_of
 from rl_train_slime.launch import node_report, reward_server
 from rl_train_slime.launch.dashboard import Dashboard, Node, Pause
+from rl_train_slime.launch.engine_table import engine_of
 from rl_train_slime.launch.node_report import Expected, Role, file_sizes, package_folder, source_digest
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.rewards.addresses import TOKEN_VARIABLE
@@ -50,7 +50,8 @@ def check_nodes(recipe: Recipe, plan: Plan, dashboard: Dashboard, pause: Pause) 
                 places[problem].append(f"{node} ({report['hostname']})" if "hostname" in report else str(node))
     free = [_what_is_free(node, reports[node.id]["free"]) for node in nodes]
     problems = [f"On {some_of(names)}: {problem}" for problem, names in places.items()]
-    refuse_if_any(HEADING, placement_problems(recipe, free) + problems)
+    misplaced = placement_problems(recipe, free) if engine_of(recipe).lays_out_ranks else []
+    refuse_if_any(HEADING, misplaced + problems)
     return nodes
 
 
@@ -85,32 +86,32 @@ def _what_is_free(node: Node, resources: Mapping[str, float]) -> Node:
 
 
 def _expected(recipe: Recipe, plan: Plan, nodes: Sequence[Node], meeting_folder: str) -> Expected:
-    weights = [plan.argv[plan.argv.index(flag) + 1] for flag in ("--hf-checkpoint", "--ref-load") if flag in plan.argv]
+    engine = engine_of(recipe)
     calls_servers = any(is_remote(part, os.environ | plan.env) for part in recipe.reward_parts)
-    needed = ["WANDB_API_KEY"] * ("--use-wandb" in plan.argv) + [TOKEN_VARIABLE] * calls_servers
+    needed = ["WANDB_API_KEY"] * bool(recipe.slime.get("use-wandb", True)) + [TOKEN_VARIABLE] * calls_servers
     # On a larger cluster the run gets only some nodes, and the others' GPUs may rightly be busy.
     has_own_gpus = not recipe.is_rehearsal and sum(node.gpus > 0 for node in nodes) == recipe.gpus.nodes
-    gpus = gpus_per_node(recipe) if has_own_gpus else 0
+    gpus = engine.gpus_per_node(recipe) if has_own_gpus else 0
     return Expected(
         python=plan.argv[0],
         package=source_digest(package_folder()),
-        sources={
-            str(folder): source_digest(folder) for folder in (slime_home() / "slime", megatron_home() / "megatron")
-        },
-        files={folder: file_sizes(Path(folder)) for folder in weights},
+        sources={str(folder): source_digest(folder) for folder in engine.checkouts()},
+        files={folder: file_sizes(Path(folder)) for folder in engine.weights_read(plan)},
         meeting_folder=meeting_folder,
         token=secrets.token_hex(16),
         secrets=[name for name in needed if os.environ.get(name)],
         rewards=recipe.reward_parts,
         limits=recipe.sandbox.limits,
         reward_gpu=reward_server.gpu_of(recipe) if recipe.uses_reward_model else None,
-        # slime's rollout manager grades, and lands on any node that has a CPU to spare.
+        needs_addresses=engine.lays_out_ranks,
+        # What grades, slime's rollout manager or a worker of ES, may land on any node that has a CPU to spare.
         roles={node.id: Role(gpus=min(gpus, node.gpus), grades=node.cpus > 0) for node in nodes},
     )
 
 
 def _survey(recipe: Recipe, plan: Plan, dashboard: Dashboard, expected: Expected, pause: Pause) -> dict[str, Any]:
-    arguments = [MARKER, node_report.__name__, expected.model_dump_json(), str(placed_gpus(recipe)), str(NODE_SECONDS)]
+    gpus = engine_of(recipe).gpus(recipe)
+    arguments = [MARKER, node_report.__name__, expected.model_dump_json(), str(gpus), str(NODE_SECONDS)]
     survey = [plan.argv[0], "-P", "-c", SURVEY.read_text(encoding="utf-8"), *arguments]
     # It starts as the trainer will, so that the same things would stop it.
     command = f"cd {shlex.quote(str(Path.cwd()))} && exec {shlex.join(survey)}"

@@ -50,6 +50,8 @@ class Expected(Frozen):
     limits: Limits
     reward_gpu: int | None
     roles: dict[str, Role]
+    needs_addresses: bool = True
+    """The nodes call each other outside Ray."""
 
 
 def source_digest(folder: Path) -> str:
@@ -170,7 +172,7 @@ def problems(expected: Expected, node: str) -> Iterator[str]:
     yield from gpu_problems(expected, role.gpus)
     if role.grades:
         yield from reward_problems(expected)
-        if len(expected.roles) > 1:
+        if expected.needs_addresses and len(expected.roles) > 1:
             with contextlib.suppress(ImportError):  # A missing slime is reported above.
                 yield from network_problems()
 

@@ -2,17 +2,13 @@
 
 import sys
 
-from rl_train_slime.engines.local import plan as local
-from rl_train_slime.engines.local import saves as local_saves
 from rl_train_slime.engines.plan import Plan
 from rl_train_slime.engines.saves import Save, last_whole
-from rl_train_slime.engines.slime import plan as slime
-from rl_train_slime.engines.slime import saves as slime_saves
 from rl_train_slime.engines.slime.checkouts import checkout_problems
 from rl_train_slime.engines.slime.flag_table import flag_problems, recorded_table
-from rl_train_slime.engines.slime.parser import ask_parser
-from rl_train_slime.errors import UserError, refuse_if_any
+from rl_train_slime.errors import refuse_if_any
 from rl_train_slime.launch import reward_server
+from rl_train_slime.launch.engine_table import engine_of
 from rl_train_slime.models.source import ModelSource, find_model
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.runs import RunDir
@@ -24,7 +20,7 @@ def dry_run(recipe: Recipe) -> Plan:
     """The plan, once it has passed every check that needs neither the data nor the hardware."""
     model = find_model(recipe.model.path)
     # The table answers at once and slime's parser takes many seconds, so the parser only gets the last word.
-    doubted = recipe.engine == "slime" and flag_problems(recipe.slime, recorded_table()) and not checkout_problems()
+    doubted = flag_problems(recipe.slime, recorded_table()) and not checkout_problems()
     refuse_if_any(
         "This recipe cannot run:", plan_problems(recipe, model, parser_python=sys.executable if doubted else None)
     )
@@ -32,10 +28,7 @@ def dry_run(recipe: Recipe) -> Plan:
 
 
 def make_plan(recipe: Recipe, model: ModelSource, python: str) -> Plan:
-    if recipe.engine == "local":
-        plan = local.make_plan(recipe, model.location, python)
-    else:
-        plan = slime.make_plan(recipe, model, python)
+    plan = engine_of(recipe).make_plan(recipe, model, python)
     return reward_server.with_server(plan.model_copy(update={"notes": plan.notes + _notes(recipe)}), recipe)
 
 
@@ -56,8 +49,7 @@ def _notes(recipe: Recipe) -> list[str]:
 
 def saves(recipe: Recipe) -> list[Save]:
     """The run's checkpoints, whole or not, oldest first."""
-    engine = local_saves if recipe.engine == "local" else slime_saves
-    return list(engine.saves(recipe, RunDir(recipe.run_dir)))
+    return engine_of(recipe).saves(recipe, RunDir(recipe.run_dir))
 
 
 def saved_step(recipe: Recipe) -> int:
@@ -73,16 +65,4 @@ def plan_problems(recipe: Recipe, model: ModelSource, *, parser_python: str | No
             f"train.optimizer_steps ({recipe.train.optimizer_steps}) must divide a step's {recipe.answers_per_step} "
             "answers (rollout.prompts x rollout.samples), or some would never be trained on."
         )
-    if recipe.engine == "local":
-        return problems + local.problems(recipe)
-    if parser_python is None:
-        return problems + slime.problems(recipe, model)
-    try:
-        plan = slime.make_plan(recipe, model, parser_python)
-        report = ask_parser(parser_python, plan.argv[2:], plan.env, model.config)
-    except UserError as error:
-        return problems + slime.problems(recipe, model) + [str(error)]
-    # A parser that stops at a bad value has not shown all its flags yet.
-    table = report.table if report.parsed else {**recorded_table(), **report.table}
-    # Ours name the recipe key to change, so slime's own complaints count only where we have none.
-    return problems + slime.problems(recipe, model, table) or report.problems
+    return problems + engine_of(recipe).problems(recipe, model, parser_python)

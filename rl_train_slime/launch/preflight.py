@@ -4,13 +4,12 @@ import sys
 from dataclasses import dataclass
 
 from rl_train_slime.data.rows import Row
-from rl_train_slime.engines.local.plan import gpus_used
 from rl_train_slime.engines.machine import gpu_count
-from rl_train_slime.engines.slime.checkouts import checkout_problems
 from rl_train_slime.errors import UserError, noted_in, refuse_if_any
 from rl_train_slime.launch import machine_checks, reward_server, reward_server_checks
 from rl_train_slime.launch.data_checks import audit_data, read_data
 from rl_train_slime.launch.disk_checks import disk_problems
+from rl_train_slime.launch.engine_table import engine_of
 from rl_train_slime.launch.planning import plan_problems
 from rl_train_slime.launch.resume import resume_step
 from rl_train_slime.launch.running_server import with_served_model
@@ -40,9 +39,9 @@ def preflight(recipe: Recipe) -> Checked:
         recipe = with_served_model(recipe)
     with noted_in(problems):
         problems += machine_checks.gpu_problems(recipe)
-    missing_checkouts = checkout_problems() if recipe.engine == "slime" else []
+    not_installed = engine_of(recipe).installation_problems()
     unready_rewards = reward_problems(recipe)
-    problems += missing_checkouts + machine_checks.port_problems(recipe) + unready_rewards
+    problems += not_installed + machine_checks.port_problems(recipe) + unready_rewards
     data = read_data(recipe, problems, notes)
     try:
         model = find_model(recipe.model.path)
@@ -52,13 +51,12 @@ def preflight(recipe: Recipe) -> Checked:
     if not unready_rewards:
         audit_data(recipe, model, data, problems, notes)
     # slime's imports are slow, and fail without a GPU for reasons that would only distract.
-    can_parse = recipe.engine == "slime" and not missing_checkouts and gpu_count() > 0
+    can_parse = not not_installed and gpu_count() > 0
     problems += plan_problems(recipe, model, parser_python=sys.executable if can_parse else None)
     problems += storage_problems(recipe, model, data)
     if not model.on_hub and (missing := model.missing_files()):
         problems.append(describe_missing(model, missing))
-    if recipe.engine == "local" and not gpus_used(recipe):
-        problems += machine_checks.memory_problems(recipe, model)
+    problems += machine_checks.memory_problems(recipe, model)
     with noted_in(problems):
         problems += reward_server_checks.problems(recipe, model)
     refuse_if_any(HEADING, problems)

@@ -10,6 +10,7 @@ from rl_train_slime.data.rows import Row
 from rl_train_slime.engines.saves import Save, last_whole
 from rl_train_slime.errors import UserError, refuse_if_any
 from rl_train_slime.files import folder_lock
+from rl_train_slime.launch.engine_table import engine_of
 from rl_train_slime.launch.planning import saves
 from rl_train_slime.models.reward_model import DEFAULT_PATH
 from rl_train_slime.recipes import Recipe
@@ -53,10 +54,11 @@ def resume_step(recipe: Recipe, data: Mapping[Split, list[Row]]) -> int:
     _refuse_more_than_a_torn_save(run, stored, [save for save in found if save.step > step], step)
     if step == 0:
         return 0
+    may_change = MAY_CHANGE + engine_of(recipe).may_change
     changes = [
         f"{key} was {old!r}, and is now {new!r}."
         for key, (old, new) in differences(stored, recipe).items()
-        if not any(fnmatchcase(key, pattern) for pattern in MAY_CHANGE) and _meaning(key, old) != _meaning(key, new)
+        if not any(fnmatchcase(key, pattern) for pattern in may_change) and _meaning(key, old) != _meaning(key, new)
     ]
     changes += [
         f"data.{split} has other rows than {run.data_file(split)}."

@@ -5,8 +5,8 @@ from urllib.parse import urlsplit
 
 from rl_train_slime.engines.machine import is_free, is_loopback, own_addresses, visible_gpus
 from rl_train_slime.engines.plan import Plan, Service
-from rl_train_slime.engines.slime.layout import gpus_per_node
 from rl_train_slime.errors import UserError, noted_in
+from rl_train_slime.launch.engine_table import engine_of
 from rl_train_slime.launch.two_nodes import HEAD_ADDRESS
 from rl_train_slime.models.reward_model import DEFAULT_PATH, PATH_VARIABLE, find_reward_model
 from rl_train_slime.models.source import ModelSource
@@ -46,12 +46,12 @@ def model_of(recipe: Recipe) -> ModelSource:
 
 def gpu_of(recipe: Recipe) -> int | None:
     """Its number among the visible GPUs. None is the CPU."""
-    count = len(visible_gpus(environment_of(recipe)))
-    on_cpu = recipe.engine == "local" and (recipe.local.device == "cpu" or not count)
+    engine, count = engine_of(recipe), len(visible_gpus(environment_of(recipe)))
+    on_cpu = not engine.needs_gpus and (recipe.local.device == "cpu" or not count)
     if on_cpu or recipe.gpus.reward == "cpu":
         return None
     if recipe.gpus.reward is None:
-        return max(count, gpus_per_node(recipe) if recipe.engine == "slime" else 1) - 1
+        return max(count, engine.gpus_per_node(recipe) if engine.needs_gpus else 1) - 1
     return recipe.gpus.reward
 
 

@@ -2,19 +2,16 @@
 
 import psutil
 
-from rl_train_slime.engines.local.plan import gpus_used
 from rl_train_slime.engines.machine import gpu_memory, visible_gpus
-from rl_train_slime.engines.slime.layout import gpus_per_node
 from rl_train_slime.launch import reward_server
-from rl_train_slime.launch.machine_checks import GB, local_training_bytes, parameter_count
+from rl_train_slime.launch.engine_table import engine_of
+from rl_train_slime.launch.machine_checks import GB, cpu_training_bytes, parameter_count
 from rl_train_slime.models.reward_model import BATCH_TOKENS, longest_input
 from rl_train_slime.models.source import ModelSource, describe_missing
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.servers.settings import ModelSettings
 
 PROCESS_BYTES = GB  # The CUDA context, or Python with torch.
-# What Megatron keeps for a parameter: bf16 weights and fp32 gradients, and Adam's state, which its ranks share out.
-MEGATRON_BYTES, SHARDED_ADAM_BYTES = 6, 12
 REMEDY = (
     "Set gpus.reward to another GPU, lower REWARD_MODEL_MAX_TOKENS and REWARD_MODEL_BATCH_TOKENS, "
     "or name a server elsewhere in CODERM_URL."
@@ -46,7 +43,7 @@ def bytes_needed(model: ModelSource, settings: ModelSettings, *, on_gpu: bool) -
 
 
 def _cpu_problems(recipe: Recipe, policy: ModelSource, needed: int) -> list[str]:
-    training = local_training_bytes(recipe, policy) if recipe.engine == "local" and not gpus_used(recipe) else 0
+    training = cpu_training_bytes(recipe, policy)
     if needed + training <= (memory := psutil.virtual_memory().total):
         return []
     beside = f", beside {training / GB:.0f} GB for training" if training > GB else ""
@@ -65,32 +62,16 @@ def _gpu_problems(recipe: Recipe, policy: ModelSource, gpu: int, needed: int) ->
     if (free := gpu_memory(visible[gpu])) is None:
         return []
     # A colocated trainer and SGLang take turns, so each needs room beside the reward model, but not beside the other.
-    takes, trainer = f"The reward model takes about {needed / GB:.0f} GB", _trainer_bytes(recipe, policy, gpu)
+    engine, takes = engine_of(recipe), f"The reward model takes about {needed / GB:.0f} GB"
+    trainer = parameter_count(policy) * engine.gpu_bytes(recipe, gpu)
     if needed + trainer > free:
         beside = f", beside at least {trainer / GB:.0f} GB for the run" if trainer else ""
         return [f"{takes}{beside}, and GPU {gpu} has {free / GB:.0f} GB free. {REMEDY}"]
     # SGLang takes its share of what it finds free, which is all of it if a dead server is just being restarted.
     largest_share = (free - needed) * 100 // free / 100
-    if _generates(recipe, gpu) and (recipe.gpus.memory_share or 1) > largest_share:
+    if engine.reserves_memory_on(recipe, gpu) and (recipe.gpus.memory_share or 1) > largest_share:
         return [
             f"{takes} of the {free / GB:.0f} GB on GPU {gpu}, which it shares with SGLang. "
             f"Set gpus.memory_share to at most {largest_share}, or gpus.reward to another GPU."
         ]
     return []
-
-
-def _generates(recipe: Recipe, gpu: int) -> bool:
-    """slime gives the first GPUs to the trainer, and the next to SGLang. Of several nodes, this may be any."""
-    if recipe.gpus.nodes > 1:
-        return gpu < gpus_per_node(recipe)
-    return recipe.engine == "slime" and recipe.gpus.total - recipe.gpus.generating <= gpu < recipe.gpus.total
-
-
-def _trainer_bytes(recipe: Recipe, policy: ModelSource, gpu: int) -> float:
-    """Without activations."""
-    if recipe.engine == "local":
-        return local_training_bytes(recipe, policy) if gpu < gpus_used(recipe) else 0
-    if gpu >= min(recipe.gpus.train, gpus_per_node(recipe)):
-        return 0
-    splits = recipe.parallel.tp * recipe.parallel.pp
-    return parameter_count(policy) * (MEGATRON_BYTES / splits + SHARDED_ADAM_BYTES / recipe.gpus.train)

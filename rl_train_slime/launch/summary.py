@@ -7,6 +7,7 @@ from rl_train_slime.errors import UserError
 from rl_train_slime.evaluation.gaming import gaming_warning
 from rl_train_slime.evaluation.statistics import Evaluation, gain_from_finishing
 from rl_train_slime.files import write_json
+from rl_train_slime.launch.engine_table import engine_of
 from rl_train_slime.launch.planning import saves
 from rl_train_slime.launch.retention import best_save
 from rl_train_slime.recipes import Recipe
@@ -35,7 +36,7 @@ def write_summary(run: RunDir, recipe: Recipe) -> dict[str, Any]:
         "steps_with_signal": sum(row["no_signal"] < 1 for row in rows),
         "faults": sum(row.get("faults", 0) for row in rows),
         "best": best and {"step": best[0].step, "pass_rate": best[1], "checkpoint": str(best[0].folder)},
-        "model": str(run.model if recipe.engine == "local" else run.checkpoints),
+        "model": str(engine_of(recipe).result(run)),
     }
     write_json(run.summary_file, summary)
     return summary

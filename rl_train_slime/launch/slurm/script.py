@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rl_train_slime.engines.slime.cluster import head_arguments, own_dashboard, worker_arguments
-from rl_train_slime.engines.slime.layout import gpus_per_node
 from rl_train_slime.errors import refuse_if_any
 from rl_train_slime.launch import reward_server
+from rl_train_slime.launch.engine_table import engine_of
 from rl_train_slime.launch.planning import dry_run
 from rl_train_slime.launch.slurm.quoting import array, quoted
 from rl_train_slime.recipes import Recipe
+from rl_train_slime.recipes.loader import replace
 
 HERE = Path(__file__).parent
 WARNING_SECONDS = 120
@@ -62,6 +63,8 @@ def _problems(recipe: Recipe) -> list[str]:
             f"slurm.time ({slurm.time}) must be at least {SHORTEST_MINUTES} minutes. Slurm reads A:B as minutes and "
             "seconds, so write hours as 4:00:00."
         )
+    if recipe.gpus.nodes > 1 and not engine_of(recipe).gpus(recipe):
+        problems.append("The script sizes a cluster by its GPUs. For CPUs set gpus.nodes=1, or start Ray yourself.")
     if slurm.mounts and not slurm.image:
         problems.append("slurm.mounts is for a container. Set slurm.image too.")
     if slurm.image:
@@ -105,9 +108,8 @@ def _directives(recipe: Recipe) -> list[str]:
 
 def _gpus_asked(recipe: Recipe) -> int:
     """On each node. The reward model may have one that the run itself does not use."""
-    if recipe.engine == "local" and recipe.local.device == "cpu":
+    if not (own := engine_of(recipe).gpus_per_node(recipe)):
         return 0
-    own = gpus_per_node(recipe) if recipe.engine == "slime" else recipe.gpus.train
     reward = recipe.gpus.reward if reward_server.local_port(recipe) else None
     return max(own, reward + 1) if isinstance(reward, int) else own
 
@@ -119,6 +121,8 @@ def _step_options(recipe: Recipe) -> list[str]:
 
 
 def _cluster_values(recipe: Recipe) -> list[str]:
+    if not engine_of(recipe).lays_out_ranks:
+        recipe = replace(recipe, {"gpus.colocate": True})  # Ray's nodes then offer gpus.train alone.
     return [
         f"nodes={recipe.gpus.nodes}",
         f"ray_port={recipe.ray.port}",

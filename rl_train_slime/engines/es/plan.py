@@ -1,0 +1,76 @@
+"""Plan a run on the ES engine."""
+
+import os
+from fnmatch import fnmatchcase
+
+from rl_train_slime.engines.machine import gpu_count
+from rl_train_slime.engines.plan import Cluster, Plan
+from rl_train_slime.recipes import Recipe
+from rl_train_slime.recipes.loader import differences
+from rl_train_slime.recipes.schema import Model
+from rl_train_slime.rewards.addresses import CODERM_VARIABLE, EXEC_VARIABLE
+
+TRAINER = "rl_train_slime.engines.es.train"
+# What ES reads is listed, rather than what it ignores, so that a key added for another engine is refused here.
+KEYS_READ = (
+    *("name", "description", "engine", "reward", "model.path", "model.thinking", "model.reward", "model.judge"),
+    *("data.*", "run.*", "es.*", "sandbox.*", "ray.*", "slurm.*", "env.*", "local.device"),
+    *("rollout.prompts", "rollout.samples", "rollout.max_tokens", "gpus.nodes", "gpus.train", "gpus.reward"),
+    *("train.total_prompts", "train.steps", "train.saves", "train.save_every", "train.keep_checkpoints"),
+    *("train.overlong_*", "eval.reward", "eval.times", "eval.every", "eval.saved_prompts"),
+)
+# The trainer may run on a cluster, which has none of the launcher's variables.
+PASSED_ON = ("PYTHONPATH", CODERM_VARIABLE, EXEC_VARIABLE)
+
+
+def gpus_used(recipe: Recipe) -> int:
+    if recipe.local.device == "cpu":
+        return 0
+    is_elsewhere = recipe.ray.address or recipe.gpus.nodes > 1
+    return recipe.gpus.train if recipe.local.device == "cuda" or is_elsewhere else min(recipe.gpus.train, gpu_count())
+
+
+def problems(recipe: Recipe) -> list[str]:
+    plain = Recipe(name=recipe.name, reward=recipe.reward, model=Model(path=recipe.model.path), data=recipe.data)
+    defaults = [
+        f"{key}={'' if default is None else str(default).lower()}" if not key.startswith("slime.") else f"no {key}"
+        for key, (default, _) in differences(plain, recipe).items()
+        if not any(fnmatchcase(key, pattern) for pattern in KEYS_READ)
+    ]
+    found = []
+    if defaults:
+        found.append(
+            "ES has no gradient, optimizer or sampling, and would ignore some of these settings. Take them out of the "
+            f"recipe, or put them back to their defaults: {' '.join(defaults)}"
+        )
+    if recipe.rollout.samples > 1:
+        found.append("Each member gives one greedy answer to a prompt. Set rollout.samples=1, and see es.population.")
+    if recipe.es.workers > 1 and gpus_used(recipe):
+        found.append("es.workers is for the CPU, and each of gpus.train has one. Unset it, or set local.device=cpu.")
+    if gpus_used(recipe) % recipe.gpus.nodes:
+        found.append(f"gpus.nodes ({recipe.gpus.nodes}) must divide gpus.train, which counts all the nodes' GPUs.")
+    if (workers := gpus_used(recipe) or recipe.es.workers) > recipe.es.population:
+        key = "gpus.train" if gpus_used(recipe) else "es.workers"
+        found.append(f"{workers} workers are more than es.population ({recipe.es.population}). Lower {key}.")
+    return found
+
+
+def make_plan(recipe: Recipe, model: str, python: str) -> Plan:
+    gpus, es = gpus_used(recipe), recipe.es
+    workers = gpus or es.workers
+    env = {"PYTHONUNBUFFERED": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_PROJECT": recipe.run.wandb_project}
+    env["WANDB_DIR"] = str(recipe.run_dir)
+    if not gpus:
+        env["CUDA_VISIBLE_DEVICES"] = ""
+    prompts = f"the same {recipe.rollout.prompts}" if es.fixed_prompts else recipe.rollout.prompts
+    place = f"{gpus} GPU(s)" if gpus else f"{workers} CPU worker(s)"
+    notes = [f"Each step of ES tries {es.population} members on {prompts} prompts, with {place}."]
+    cluster = None
+    if recipe.ray.address:
+        cluster = Cluster(address=recipe.ray.address, start=None)
+        env |= {name: os.environ[name] for name in PASSED_ON if os.environ.get(name)}
+        notes.append("The cluster needs this package, the same paths, and any secrets in its own environment.")
+    elif recipe.gpus.nodes > 1:
+        notes.append(f"Runs on {recipe.gpus.nodes} nodes. Set ray.address to their cluster, or start one with --slurm.")
+    argv = [python, "-P", "-m", TRAINER, str(recipe.run_dir), model, "cuda" if gpus else "cpu", str(workers)]
+    return Plan(argv=argv, env=env | recipe.env, ray=cluster, run_dir=str(recipe.run_dir), notes=notes)

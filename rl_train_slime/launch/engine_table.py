@@ -1,0 +1,218 @@
+"""What the launcher needs to know of each engine."""
+
+import math
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+from rl_train_slime.engines.es import plan as es
+from rl_train_slime.engines.es import saves as es_saves
+from rl_train_slime.engines.local import plan as local
+from rl_train_slime.engines.local import saves as local_saves
+from rl_train_slime.engines.plan import Plan
+from rl_train_slime.engines.saves import Save
+from rl_train_slime.engines.slime import layout
+from rl_train_slime.engines.slime import plan as slime
+from rl_train_slime.engines.slime import saves as slime_saves
+from rl_train_slime.engines.slime.checkouts import checkout_problems, megatron_home, slime_home
+from rl_train_slime.engines.slime.checkpoints import evaluation_is_owed
+from rl_train_slime.engines.slime.flag_table import recorded_table
+from rl_train_slime.engines.slime.parser import ask_parser
+from rl_train_slime.errors import UserError
+from rl_train_slime.models.source import ModelSource
+from rl_train_slime.recipes import Recipe
+from rl_train_slime.runs import RunDir
+
+BF16_BYTES, FP32_BYTES = 2, 4
+ADAM_BYTES = 3 * FP32_BYTES  # The weights and two moments.
+
+
+class Engine(ABC):
+    """The defaults suit a trainer of our own, which takes a Hugging Face model and leaves one in `model/`."""
+
+    extra: str | None
+    """This package's extra that its trainer needs."""
+    joins_clusters = False
+    needs_gpus = False
+    """Otherwise `local.device` decides."""
+    lays_out_ranks = False
+    """Its processes find each other by address, and it counts on having whole nodes and fixed ports."""
+    may_change: tuple[str, ...] = ()
+    """Keys that a resumed run may change, beside those of every engine."""
+    to_save_memory = ""
+    """How a message about memory goes on after it suggests a smaller model."""
+
+    @abstractmethod
+    def problems(self, recipe: Recipe, model: ModelSource, parser_python: str | None) -> list[str]:
+        """On any machine. `parser_python` is an interpreter in which to ask the trainer's own parser, if it has one."""
+
+    @abstractmethod
+    def make_plan(self, recipe: Recipe, model: ModelSource, python: str) -> Plan: ...
+
+    @abstractmethod
+    def saves(self, recipe: Recipe, run: RunDir) -> list[Save]: ...
+
+    @abstractmethod
+    def checkpoint_bytes(self, recipe: Recipe) -> int:
+        """For each parameter."""
+
+    @abstractmethod
+    def gpu_bytes(self, recipe: Recipe, gpu: int) -> float:
+        """For each parameter, on that GPU of this machine, without activations."""
+
+    @abstractmethod
+    def cpu_bytes(self, recipe: Recipe) -> int:
+        """For each parameter, if it trains on this machine's CPU. Otherwise 0."""
+
+    def gpus(self, recipe: Recipe) -> int:
+        """Those that it asks for, on all nodes."""
+        return 0 if recipe.local.device == "cpu" else recipe.gpus.train
+
+    def gpus_per_node(self, recipe: Recipe) -> int:
+        return math.ceil(self.gpus(recipe) / recipe.gpus.nodes)
+
+    def reserves_memory_on(self, recipe: Recipe, gpu: int) -> bool:
+        """Whether a server takes `gpus.memory_share` of that GPU."""
+        return False
+
+    def installation_problems(self) -> list[str]:
+        return []
+
+    def checkouts(self) -> list[Path]:
+        """Code that every node needs beside this package."""
+        return []
+
+    def weights_read(self, plan: Plan) -> list[str]:
+        return [word for word in plan.argv if Path(word, "config.json").is_file()]
+
+    def starts_afresh(self, plan: Plan) -> bool:
+        """Whether it would pass over a checkpoint that was saved after the plan was made."""
+        return False
+
+    def has_work_after_last_save(self, recipe: Recipe, run: RunDir) -> bool:
+        return True
+
+    def result(self, run: RunDir) -> Path:
+        return run.model
+
+
+class Local(Engine):
+    extra = "local"
+    to_save_memory = ", or set local.lora_rank"
+
+    def problems(self, recipe: Recipe, model: ModelSource, parser_python: str | None) -> list[str]:
+        return local.problems(recipe)
+
+    def make_plan(self, recipe: Recipe, model: ModelSource, python: str) -> Plan:
+        return local.make_plan(recipe, model.location, python)
+
+    def saves(self, recipe: Recipe, run: RunDir) -> list[Save]:
+        return local_saves.saves(recipe, run)
+
+    def checkpoint_bytes(self, recipe: Recipe) -> int:
+        return 0 if recipe.local.lora_rank else ADAM_BYTES
+
+    def gpu_bytes(self, recipe: Recipe, gpu: int) -> float:
+        return self._training_bytes(recipe) if gpu < local.gpus_used(recipe) else 0
+
+    def cpu_bytes(self, recipe: Recipe) -> int:
+        return 0 if local.gpus_used(recipe) else self._training_bytes(recipe)
+
+    def _training_bytes(self, recipe: Recipe) -> int:
+        return FP32_BYTES if recipe.local.lora_rank else ADAM_BYTES + FP32_BYTES
+
+
+class Es(Engine):
+    extra = "es"
+    joins_clusters = True
+    may_change = ("es.workers", "gpus.train")
+    to_save_memory = ", or fewer es.workers"
+
+    def problems(self, recipe: Recipe, model: ModelSource, parser_python: str | None) -> list[str]:
+        return es.problems(recipe)
+
+    def make_plan(self, recipe: Recipe, model: ModelSource, python: str) -> Plan:
+        return es.make_plan(recipe, model.location, python)
+
+    def saves(self, recipe: Recipe, run: RunDir) -> list[Save]:
+        return es_saves.saves(recipe, run)
+
+    def checkpoint_bytes(self, recipe: Recipe) -> int:
+        return FP32_BYTES
+
+    def gpu_bytes(self, recipe: Recipe, gpu: int) -> float:
+        answering = FP32_BYTES if recipe.es.precision == "float32" else BF16_BYTES
+        return FP32_BYTES + answering if gpu < es.gpus_used(recipe) / recipe.gpus.nodes else 0
+
+    def cpu_bytes(self, recipe: Recipe) -> int:
+        answering = BF16_BYTES if recipe.es.precision == "bfloat16" else FP32_BYTES
+        return 0 if es.gpus_used(recipe) or recipe.ray.address else (FP32_BYTES + answering) * recipe.es.workers
+
+
+class Slime(Engine):
+    extra = None
+    joins_clusters = needs_gpus = lays_out_ranks = True
+
+    def problems(self, recipe: Recipe, model: ModelSource, parser_python: str | None) -> list[str]:
+        if parser_python is None:
+            return slime.problems(recipe, model)
+        try:
+            plan = slime.make_plan(recipe, model, parser_python)
+            report = ask_parser(parser_python, plan.argv[2:], plan.env, model.config)
+        except UserError as error:
+            return [*slime.problems(recipe, model), str(error)]
+        # A parser that stops at a bad value has not shown all its flags yet.
+        table = report.table if report.parsed else {**recorded_table(), **report.table}
+        # Ours name the recipe key to change, so slime's own complaints count only where we have none.
+        return slime.problems(recipe, model, table) or report.problems
+
+    def make_plan(self, recipe: Recipe, model: ModelSource, python: str) -> Plan:
+        return slime.make_plan(recipe, model, python)
+
+    def saves(self, recipe: Recipe, run: RunDir) -> list[Save]:
+        return slime_saves.saves(recipe, run)
+
+    def checkpoint_bytes(self, recipe: Recipe) -> int:
+        return BF16_BYTES if recipe.slime.get("no-save-optim") else BF16_BYTES + ADAM_BYTES
+
+    def gpu_bytes(self, recipe: Recipe, gpu: int) -> float:
+        """Megatron keeps bf16 weights and fp32 gradients, and its ranks share out Adam's state."""
+        if gpu >= min(recipe.gpus.train, self.gpus_per_node(recipe)):
+            return 0
+        return (BF16_BYTES + FP32_BYTES) / (recipe.parallel.tp * recipe.parallel.pp) + ADAM_BYTES / recipe.gpus.train
+
+    def cpu_bytes(self, recipe: Recipe) -> int:
+        return 0
+
+    def gpus(self, recipe: Recipe) -> int:
+        return layout.placed_gpus(recipe)
+
+    def reserves_memory_on(self, recipe: Recipe, gpu: int) -> bool:
+        """slime gives the first GPUs to the trainer, and the next to SGLang. Of several nodes, this may be any."""
+        if recipe.gpus.nodes > 1:
+            return gpu < self.gpus_per_node(recipe)
+        return recipe.gpus.total - recipe.gpus.generating <= gpu < recipe.gpus.total
+
+    def installation_problems(self) -> list[str]:
+        return checkout_problems()
+
+    def checkouts(self) -> list[Path]:
+        return [slime_home() / "slime", megatron_home() / "megatron"]
+
+    def weights_read(self, plan: Plan) -> list[str]:
+        return [plan.argv[plan.argv.index(flag) + 1] for flag in ("--hf-checkpoint", "--ref-load") if flag in plan.argv]
+
+    def starts_afresh(self, plan: Plan) -> bool:
+        return "--load" not in plan.argv
+
+    def has_work_after_last_save(self, recipe: Recipe, run: RunDir) -> bool:
+        return evaluation_is_owed(recipe, run, recipe.steps)
+
+    def result(self, run: RunDir) -> Path:
+        return run.checkpoints
+
+
+ENGINES = {"slime": Slime(), "local": Local(), "es": Es()}
+
+
+def engine_of(recipe: Recipe) -> Engine:
+    return ENGINES[recipe.engine]
