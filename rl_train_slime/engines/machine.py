@@ -6,7 +6,9 @@ import random
 import re
 import socket
 import subprocess
+import tempfile
 from collections.abc import Mapping
+from pathlib import Path
 
 import psutil
 
@@ -74,6 +76,12 @@ def free_ports(count: int) -> list[int]:
     """Not from the kernel's own range, where it could give one to Ray before its slower owner binds it."""
     candidates = random.SystemRandom().sample(QUIET_PORTS, len(QUIET_PORTS))
     return list(itertools.islice(filter(is_free, candidates), count))
+
+
+def new_ray_folder() -> Path:
+    """Ray's sockets live in it, and a socket's path is limited to 107 bytes, which run.dir or TMPDIR can pass."""
+    parent = tempfile.gettempdir() if len(tempfile.gettempdir()) < 16 else "/tmp"
+    return Path(tempfile.mkdtemp(prefix="rl-ray-", dir=parent))
 
 
 def _nvidia_smi(*arguments: str) -> str:

@@ -124,7 +124,7 @@ class Local(Engine):
 class Es(Engine):
     extra = "es"
     joins_clusters = True
-    may_change = ("es.workers", "gpus.train")
+    may_change = ("es.workers", "es.batch", "gpus.train")
     to_save_memory = ", or fewer es.workers"
 
     def problems(self, recipe: Recipe, model: ModelSource, parser_python: str | None) -> list[str]:

@@ -24,11 +24,8 @@ def cache_folder() -> Path:
 def our_requirements(extra: str | None = None) -> list[str]:
     """This package's own requirements, with those of one extra."""
     lines = (line.partition(";") for line in importlib.metadata.requires(DISTRIBUTION) or ())
-    return [
-        name.strip()
-        for name, _, marker in lines
-        if not marker or marker.replace('"', "'").strip() == f"extra == '{extra}'"
-    ]
+    wanted = ("", f"extra == '{extra}'")
+    return [name.strip() for name, _, marker in lines if marker.replace('"', "'").strip() in wanted]
 
 
 def has_packages_of(extra: str) -> bool:

@@ -10,14 +10,13 @@ import secrets
 import shutil
 import signal
 import sys
-import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import httpx
 
-from rl_train_slime.engines.machine import free_ports
+from rl_train_slime.engines.machine import free_ports, new_ray_folder
 from rl_train_slime.engines.plan import Cluster, Plan, Service, TwoNodeCluster
 from rl_train_slime.errors import UserError
 from rl_train_slime.files import write_text
@@ -113,9 +112,7 @@ class Supervisor:
         self.services[name] = Child(argv, self.env | dict(env), self.run.path / f"{name}.log")
 
     def _start_ray(self, argv: Sequence[str]) -> None:
-        # Ray's sockets live here, and a socket's path is limited to 107 bytes, which run.dir or TMPDIR can pass.
-        parent = tempfile.gettempdir() if len(tempfile.gettempdir()) < 16 else "/tmp"
-        self.ray_folder = Path(tempfile.mkdtemp(prefix="rl-ray-", dir=parent))
+        self.ray_folder = new_ray_folder()
         self.env[TOKEN_VARIABLE] = users_token() or secrets.token_hex(32)
         self.env.setdefault("RAY_AUTH_MODE", "token")  # Some releases check tokens only when asked.
         # Unlike Ray's other ports, this one has a fixed default and cannot be left to the kernel.

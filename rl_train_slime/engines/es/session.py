@@ -1,0 +1,129 @@
+"""The loop of evolution strategies. It hands out seeds, gets back scores, and records them in the run directory."""
+
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict
+from pathlib import Path
+
+from rl_train_slime.engines.es import saves
+from rl_train_slime.engines.es.draws import member_seeds
+from rl_train_slime.engines.es.fitness import standardised
+from rl_train_slime.engines.es.pool import Pool
+from rl_train_slime.engines.es.worker import NOT_SENT, HeldOutBatch, Trial
+from rl_train_slime.engines.faults import FaultTally, describe_faults
+from rl_train_slime.engines.rollouts import rollout_metrics, training_reward
+from rl_train_slime.engines.saves import last_whole
+from rl_train_slime.errors import UserError
+from rl_train_slime.evaluation.gaming import describe_last
+from rl_train_slime.evaluation.saved_answers import Sampled, some_groups
+from rl_train_slime.evaluation.statistics import evaluate, with_model_reward
+from rl_train_slime.rewards import Verdict
+from rl_train_slime.runs import RunDir, Split
+
+Track = Callable[[int, Mapping[str, float | None]], None]
+
+
+class Session:
+    def __init__(self, run: RunDir, pool: Pool, track: Track) -> None:
+        """`track` gets each step's and each evaluation's figures."""
+        self._run, self._pool, self._track = run, pool, track
+        self._recipe = run.read_recipe()
+        self._tally = FaultTally.of(self._recipe)
+
+    def train(self, origin: str, device: str) -> None:
+        recipe = self._recipe
+        start = self._load(origin, device)
+        self._evaluate_if_due(start)
+        last_ended = time.monotonic()
+        for step in range(start + 1, recipe.steps + 1):
+            metrics = self._step(step)
+            metrics["seconds"], last_ended = time.monotonic() - last_ended, time.monotonic()
+            self._run.add_metrics({"step": step, **metrics})
+            self._track(step, {f"train/{name}": value for name, value in metrics.items()})
+            print(_progress(step, recipe.steps, metrics))
+            if step % recipe.save_every == 0 or step == recipe.steps:
+                self._save(saves.folder_of(self._run, step), as_checkpoint=True)
+            self._evaluate_if_due(step)
+        self._save(self._run.model, as_checkpoint=False)
+        self._pool.each("close")
+
+    def _load(self, origin: str, device: str) -> int:
+        save = last_whole(saves.saves(self._recipe, self._run))
+        folder = str(save.folder) if save else origin
+        checksum = _agreed(self._pool.each("load", self._run, origin, folder, device, len(self._pool)))
+        if save:
+            saves.require_same_weights(save, checksum)
+        return save.step if save else 0
+
+    def _step(self, step: int) -> dict[str, float | None]:
+        recipe, started = self._recipe, time.monotonic()
+        seeds = member_seeds(recipe, step)
+        ended: dict[int, Trial] = {}
+        for member, trial in self._pool.share("try_member", [(step, seed, self._tally) for seed in seeds]):
+            ended[member] = trial
+            self._count(each.verdict for each in trial.sampled)
+        trials, tried = [ended[member] for member in sorted(ended)], time.monotonic()
+        scores, spread = standardised([[training_reward(recipe, each) for each in own.sampled] for own in trials])
+        _agreed(self._pool.each("update", seeds, scores))
+        sampled = [each for trial in trials for each in trial.sampled]
+        self._keep("train", step, sampled)
+        return rollout_metrics(recipe, sampled, []) | {
+            "fitness_spread": spread,
+            "grading_seconds": sum(trial.grading_seconds for trial in trials) / len(self._pool),
+            "rollout_seconds": tried - started,
+            "train_seconds": time.monotonic() - tried,
+        }
+
+    def _evaluate_if_due(self, step: int) -> None:
+        recipe, run = self._recipe, self._run
+        is_due = recipe.data.eval and (step % recipe.eval_every == 0 or step == recipe.steps)
+        if not is_due or any(result.step == step for result in run.evaluations()):
+            return
+        rows = run.rows("eval")
+        print(f"Evaluating on {len(rows)} held-out problems...")
+        # The batches are the same for any number of workers, since an answer can depend on its neighbours' padding.
+        calls = [(first, self._tally) for first in range(0, len(rows), recipe.es.batch)]
+        ended: dict[int, HeldOutBatch] = {}
+        for number, batch in self._pool.share("try_held_out", calls):
+            ended[number] = batch
+            self._count(each.verdict for each in batch.sampled)
+            self._count(batch.rewarded if recipe.reward != recipe.eval_reward else ())
+        sampled = [each for number in sorted(ended) for each in ended[number].sampled]
+        verdicts = [each.verdict for each in sampled]
+        result = evaluate(step, verdicts, [str(row.metadata.get("family", number)) for number, row in enumerate(rows)])
+        if rewarded := [verdict for number in sorted(ended) for verdict in ended[number].rewarded]:
+            result = with_model_reward(result, verdicts, rewarded)
+        self._keep("eval", step, sampled)
+        run.add_evaluation(result)
+        self._track(step, {f"eval/{name}": value for name, value in asdict(result).items() if name != "step"})
+        print(describe_last(run.evaluations()))
+
+    def _count(self, verdicts: Iterable[Verdict]) -> None:
+        for verdict in verdicts:
+            self._tally.add(verdict)
+
+    def _keep(self, split: Split, step: int, sampled: list[Sampled]) -> None:
+        with_text = [each for each in sampled if each.answer != NOT_SENT]
+        self._run.save_answers(split, step, some_groups(with_text, len(with_text)))
+        if faults := describe_faults([each.verdict for each in sampled]):
+            print(faults)
+
+    def _save(self, folder: Path, *, as_checkpoint: bool) -> None:
+        [_] = self._pool.share("save", [(folder, as_checkpoint)])
+
+
+def _agreed(checksums: list[str]) -> str:
+    if len(set(checksums)) > 1:
+        raise UserError(
+            "The workers' weights differ. Noise depends on the kind of GPU or CPU and on torch's version, so give "
+            "all workers the same, and the same model files."
+        )
+    return checksums[0]
+
+
+def _progress(step: int, steps: int, metrics: Mapping[str, float | None]) -> str:
+    reward = "none" if metrics["reward"] is None else f"{metrics['reward']:+.3f}"
+    spread = f"spread {metrics['fitness_spread']:.3g}" if metrics["fitness_spread"] else "all members alike, no update"
+    seconds = (metrics["rollout_seconds"] or 0) + (metrics["train_seconds"] or 0)
+    left = f"{seconds:.0f} s, about {seconds * (steps - step) / 60:.1f} min left"
+    return f"step {step}/{steps}  reward {reward}  {spread}  {left}"
