@@ -8,6 +8,13 @@ from rl_train_slime.scoring.answers import make_answer
 
 FULL_REWARD = 1.0
 """What a right answer is taken to get from a reward that runs no tests."""
+_FORMS = {
+    "countdown": ("<answer>", "</answer>"),
+    "exact": ("<answer>", "</answer>"),
+    "gsm8k": ("#### ", ""),
+    "math": ("\\boxed{", "}"),
+}
+"""What goes around a reference that is only the answer."""
 
 
 def reference_of(row: Row) -> str:
@@ -16,14 +23,27 @@ def reference_of(row: Row) -> str:
 
 
 def as_code(source: str, comment: str = "") -> str:
-    return "\n\n".join(fenced(f"{block}\n# {comment}" if comment else block) for block in blocks_of(source))
+    """Every test reward finds it: some need the tags, and the others look past them."""
+    return f"<answer>\n{_in_fences(source, comment)}\n</answer>"
 
 
-def as_response(reference: str) -> str:
-    """For a reward that need not be about code: only a program is put in a fence."""
+def as_response(reference: str, reward: str | None = None) -> str:
+    """In the form that the reward reads. For one that need not be about code, only a program is put in a fence."""
+    if reward == "acecode":
+        return f"<reasoning></reasoning>\n{as_code(reference)}"
+    if reward == "coder1":
+        return as_code(reference)
+    if reward in _FORMS:
+        mark, closing = _FORMS[reward]
+        is_bare = mark.rstrip("{ ") not in reference and "\n" not in reference.strip()
+        return f"{mark}{reference}{closing}" if is_bare else reference
     is_program = ("def " in reference or "print(" in reference) and parsed(reference)
-    return as_code(reference) if is_program else reference
+    return _in_fences(reference) if is_program else reference
 
 
 def answer_to(row: Row, response: str, *, after_thinking: bool) -> Answer:
-    return make_answer(row.prompt, f"{END_OF_THINKING}\n{response}" if after_thinking else response, row.label)
+    return make_answer(row.prompt, f"<think>{END_OF_THINKING}\n{response}" if after_thinking else response, row.label)
+
+
+def _in_fences(source: str, comment: str = "") -> str:
+    return "\n\n".join(fenced(f"{block}\n# {comment}" if comment else block) for block in blocks_of(source))

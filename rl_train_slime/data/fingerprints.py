@@ -5,6 +5,8 @@ from hashlib import blake2b
 
 from rl_train_slime.data.prompts import statement_of
 from rl_train_slime.data.rows import Messages, text_of
+from rl_train_slime.rewards.answers.countdown import Puzzle
+from rl_train_slime.rewards.answers.final_answer import UnreadableLabel
 
 _SHORTEST_OWN_TESTS = 80  # Different problems may well share a label such as `assert solve(1) == 1`.
 
@@ -27,3 +29,12 @@ def of_tests(label: str) -> int | None:
     """None for a label that says nothing about which problem it belongs to, such as a number."""
     is_telling = len(label) >= _SHORTEST_OWN_TESTS and "assert" in label
     return fingerprint("tests", "".join(label.split())) if is_telling else None
+
+
+def of_puzzle(label: str) -> int | None:
+    """A Countdown label is the whole problem, whatever the prompt's words or the numbers' order."""
+    try:
+        puzzle = Puzzle.of_label(label) if '"numbers"' in label else None
+    except UnreadableLabel:
+        return None
+    return puzzle and fingerprint("puzzle", sorted(puzzle.numbers), puzzle.target)

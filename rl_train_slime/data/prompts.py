@@ -11,8 +11,38 @@ DECLARATIONS = "The tests call the following, so use exactly these names:"
 NAMES = "The tests use these names, so define each of them:"
 STDIO = "Read the input from stdin, and print the output to stdout."
 ANSWER = "Give the whole solution in one fenced block of Python."
+TAGGED_ANSWERS = {
+    "acecode": (
+        "Work the problem out between <reasoning> and </reasoning>. Then give the whole solution in Python, with its "
+        "imports, between <answer> and </answer>. Write nothing outside those two blocks."
+    ),
+    "coder1": (
+        "Work the problem out between <think> and </think>. Then give the whole solution in one fenced block of "
+        "Python, between <answer> and </answer>. Write nothing outside those two blocks."
+    ),
+}
+"""What takes the place of ANSWER for these rewards."""
+EXPRESSION = (
+    "Use each number exactly once, with only + - * / and brackets. Work it out between <think> and </think>. Then, on "
+    "the next line, put the expression alone, with no equals sign, between <answer> and </answer>."
+)
+NUMBER = "Work it out step by step. End with a line that has #### and then the answer, as a number alone."
+BOX = "Work it out step by step, and put the final answer in one \\boxed{}."
+REACTION_CLASS = """Which of these classes is it in?
+1. Alkylation or arylation of a heteroatom
+2. Acylation, or a related process
+3. Formation of a carbon-carbon bond
+4. Formation of a heterocycle
+5. Protection
+6. Deprotection
+7. Reduction
+8. Oxidation
+9. Interconversion of functional groups
+10. Addition of a functional group
+Think it through, then put the class's number alone between <answer> and </answer>."""
+_FOR_CODE = (EXAMPLE, STARTER, DECLARATIONS, NAMES, STDIO, ANSWER, *TAGGED_ANSWERS.values())
 _ADDITION = re.compile(
-    "|".join(re.escape(f"\n\n{each}") for each in (EXAMPLE, STARTER, DECLARATIONS, NAMES, STDIO, ANSWER))
+    "|".join(re.escape(f"\n\n{each}") for each in (*_FOR_CODE, EXPRESSION, NUMBER, BOX, REACTION_CLASS))
 )
 _SHOWN = re.compile(r"\b(?:(?:def|class) (?=(\w+))|(\w+)\()")
 

@@ -6,7 +6,7 @@ from rl_train_slime.rewards import Answer, Grader
 from rl_train_slime.sandbox import Limits
 
 
-@pytest.mark.parametrize("reward", ["kodcode", "oci", "stdio", "gsm8k", "countdown"])
+@pytest.mark.parametrize("reward", ["kodcode", "oci", "stdio", "gsm8k", "math", "countdown"])
 def test_every_reported_fault_gets_its_expected_verdict(shared, reward):
     rows = map(json.loads, (shared / "cases" / "rewards.jsonl").read_text().splitlines())
     cases = [row for row in rows if row["reward_name"] == reward]

@@ -23,7 +23,7 @@ def audit(
     clean: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the sound rows here.")] = None,
     evaluation: Annotated[
         list[Path] | None,
-        typer.Option("--eval", metavar="FILE", help="Held-out rows, or humaneval, mbpp or apps. It may be repeated."),
+        typer.Option("--eval", metavar="FILE", help="Held-out rows, or a benchmark such as mbpp. It may be repeated."),
     ] = None,
     model: Annotated[
         str | None, typer.Option(metavar="ID_OR_PATH", help="Its tokenizer and context measure prompts.")

@@ -8,7 +8,7 @@ from rl_train_slime.cli.signals import exit_on_signals
 
 
 def prepare(
-    source: Annotated[str, typer.Argument(help="kodcode, oci, mbpp, humaneval, apps, verl, or table for any other.")],
+    source: Annotated[str, typer.Argument(help="Such as kodcode, gsm8k or verl, or table for a file of your own.")],
     path: Annotated[
         Path | None, typer.Option("--from", metavar="FILE", help="A file, folder or zip, not the hub.")
     ] = None,

@@ -9,10 +9,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
 
+from rl_train_slime.curation.audit.answer_probes import AnswerProber
 from rl_train_slime.curation.audit.faults import Fault, Findings
 from rl_train_slime.curation.audit.lengths import PromptLimit
 from rl_train_slime.curation.audit.overlap import HeldOut
 from rl_train_slime.curation.audit.probes import OwnRewardProber, Prober, TestsProber
+from rl_train_slime.curation.audit.requests import form_findings
 from rl_train_slime.curation.references import reference_of
 from rl_train_slime.data.fingerprints import fingerprint, plain_statement
 from rl_train_slime.data.interface import interface_of
@@ -20,6 +22,7 @@ from rl_train_slime.data.rows import Row, text_of
 from rl_train_slime.errors import some_of
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.rewards import Grader
+from rl_train_slime.rewards.answers import ANSWER_REWARDS
 from rl_train_slime.rewards.catalogue import MODEL_REWARD, TEST_REWARDS
 from rl_train_slime.rewards.contract import GraderFault
 from rl_train_slime.rewards.cores import available_cores
@@ -48,7 +51,7 @@ class Checks:
 def judging_part(reward: str) -> str | None:
     """The part of a reward that says whether an answer is right. A reward model has only an opinion."""
     parts = [part for part in parts_of(reward) if part != MODEL_REWARD]
-    return min(parts, key=lambda part: part not in TEST_REWARDS, default=None)
+    return min(parts, key=lambda part: (part not in TEST_REWARDS, part not in ANSWER_REWARDS), default=None)
 
 
 @dataclass(frozen=True)
@@ -82,10 +85,10 @@ class Auditor:
     def _start(self, name: str, row: Row) -> _Started:
         prompt = text_of(row.prompt)
         try:
-            expected = expectations_of(row.label, prompt)
+            expected = Expectations() if self._checks.reward in ANSWER_REWARDS else expectations_of(row.label, prompt)
         except UNREADABLE:  # The grader will say why.
             expected = Expectations()
-        findings = self._checks.held_out.findings(row)
+        findings = self._checks.held_out.findings(row) | form_findings(prompt, self._checks.reward)
         if self._checks.limit:
             findings |= self._checks.limit.findings(row)
         if unnamed := [each for each in interface_of(expected, reference_of(row)).names if not _mentions(prompt, each)]:
@@ -135,6 +138,8 @@ def auditor_for(
             stack.enter_context(grader)
             if checks.reward in TEST_REWARDS:
                 prober = TestsProber(grader, checks.repeats, checks.slow_seconds or SLOW_SHARE * limits.cpu_seconds)
+            elif checks.reward in ANSWER_REWARDS:
+                prober = AnswerProber(grader, checks.reward)
             else:
                 prober = OwnRewardProber(grader, recipe.model.thinking)
         yield Auditor(checks, prober, pool, workers)

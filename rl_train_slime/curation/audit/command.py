@@ -11,6 +11,7 @@ from rl_train_slime.curation.audit.evaluation_sets import held_out_rows, prepare
 from rl_train_slime.curation.audit.faults import Fault, Findings
 from rl_train_slime.curation.audit.lengths import CHARACTERS_A_TOKEN, PromptLimit, context_of, tokenizer_file_of
 from rl_train_slime.curation.audit.overlap import HeldOut
+from rl_train_slime.curation.audit.solving import MOST_SEARCHED
 from rl_train_slime.curation.audit.summary import Summary
 from rl_train_slime.curation.inputs import Input, Inputs
 from rl_train_slime.curation.references import reference_of
@@ -119,6 +120,8 @@ def _not_checked(checks: Checks, without_reference: int, evaluation: Sequence[st
     lines = []
     if not checks.reward:
         lines.append("No tests were run, since a reward model has none. Give --reward the one for the labels.")
+    elif checks.reward == "countdown":
+        lines.append(f"Every puzzle of up to {MOST_SEARCHED} numbers was searched for a solution.")
     elif without_reference:
         lines.append(
             f"{without_reference:,} rows have no reference, so none of those can show as failing, flaky or slow."

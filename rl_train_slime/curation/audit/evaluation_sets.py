@@ -13,7 +13,7 @@ from rl_train_slime.data.sides import only
 from rl_train_slime.data.sources import SOURCES
 from rl_train_slime.errors import UserError
 
-BENCHMARKS = ("humaneval", "mbpp", "apps")
+BENCHMARKS = ("humaneval", "mbpp", "apps", "gsm8k", "math500", "olympiadbench")
 _STATEMENT_COLUMNS = ("prompt", "question", "text", "input", "problem", "question_content", "content")
 _ID_COLUMNS = ("metadata.id", "task_id", "question_id", "conversation_id", "problem_id", "id")
 
@@ -21,8 +21,9 @@ _ID_COLUMNS = ("metadata.id", "task_id", "question_id", "conversation_id", "prob
 def held_out_rows(given: str) -> Iterator[HeldOutRow]:
     path = Path(given)
     if given in BENCHMARKS and not path.exists() and (hub := SOURCES[given].hub):
+        held_out = hub if SOURCES[given].is_benchmark and hub.splits else replace(hub, splits=("test",))
         try:
-            yield from parse_records(given, from_hub(replace(hub, splits=("test",)), None).records, _held_out_row)
+            yield from parse_records(given, from_hub(held_out, None).records, _held_out_row)
         except UserError as error:
             raise UserError(str(error).replace("--from", "--eval")) from None
     else:

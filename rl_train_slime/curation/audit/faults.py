@@ -13,6 +13,9 @@ class Fault(StrEnum):
     SLOW = "slow"
     MISSING_PACKAGE = "missing_package"
     UNNAMED = "unnamed"
+    BAD_LABEL = "bad_label"
+    UNSOLVABLE = "unsolvable"
+    FORM_UNASKED = "form_unasked"
     TOO_LONG = "too_long"
     DUPLICATE = "duplicate"
     OVERLAP = "overlap"
@@ -31,11 +34,14 @@ MEANINGS = {
     Fault.SLOW: "a right answer comes near the time limit",
     Fault.MISSING_PACKAGE: "a module that it imports is not installed",
     Fault.UNNAMED: "the prompt does not name what the tests call",
+    Fault.BAD_LABEL: "the reward cannot read the label",
+    Fault.UNSOLVABLE: "no answer is right",
+    Fault.FORM_UNASKED: "the prompt does not ask for the form that the reward reads",
     Fault.TOO_LONG: "the prompt is too long for the model",
     Fault.DUPLICATE: "an earlier row asks the same",
     Fault.OVERLAP: "it is also held out for evaluation",
     Fault.BAD_ROW: "it could not be read",
     Fault.GRADER_ERROR: "the grader failed, so the row was not checked",
 }
-WRONG_REWARD = frozenset({Fault.EMPTY_PASSES, Fault.NOT_COLLECTED, Fault.MISSING_PACKAGE})
+WRONG_REWARD = frozenset({Fault.EMPTY_PASSES, Fault.NOT_COLLECTED, Fault.MISSING_PACKAGE, Fault.BAD_LABEL})
 """With any of these, the reward does not tell right answers from wrong ones."""

@@ -10,7 +10,8 @@ from rl_train_slime.data import fingerprints
 from rl_train_slime.data.rows import Row
 from rl_train_slime.data.sources.kodcode import family_of
 
-_WORD = re.compile(r"\w+|[.?!+*/=<>-]")
+# A long run without a space, such as a molecule, is one word. Its pieces recur in many that are different.
+_WORD = re.compile(r"(?<!\S)[!-~]{30,}|\w+|[.?!+*/=<>-]")
 _WORDS_A_PHRASE = 5
 _MOST_ROWS_WITH_A_TELLING_PHRASE = 3  # A phrase in more held-out rows than this is part of their template.
 _SHARE_REPEATED = 0.8
@@ -65,6 +66,8 @@ def _marks_of(row: Row) -> Iterator[tuple[str, int]]:
     yield "it has the statement of", fingerprints.of_statement(row.prompt)
     if tests := fingerprints.of_tests(row.label):
         yield "it has the tests of", tests
+    if puzzle := fingerprints.of_puzzle(row.label):
+        yield "it has the numbers and the target of", puzzle
     if family := row.metadata.get("family") or _kodcode_family(row):
         yield "it is a twin of", fingerprints.fingerprint("family", family)
 
@@ -76,5 +79,7 @@ def _kodcode_family(row: Row) -> str | None:
 
 
 def _phrases_of(row: Row) -> set[int]:
+    if fingerprints.of_puzzle(row.label):  # One changed number makes it another problem.
+        return set()
     words = _WORD.findall(fingerprints.plain_statement(row.prompt))
     return set(map(hash, zip(*(words[start:] for start in range(_WORDS_A_PHRASE)), strict=False)))

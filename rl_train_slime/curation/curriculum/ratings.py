@@ -6,13 +6,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import tee
 
+from rl_train_slime.curation.audit.auditor import judging_part
 from rl_train_slime.curation.curriculum.options import Options, is_ambiguous
 from rl_train_slime.curation.inputs import Input
 from rl_train_slime.curation.references import answer_to, as_response, reference_of
 from rl_train_slime.engines.grading import grader_for
 from rl_train_slime.errors import UserError
 from rl_train_slime.recipes import Recipe
-from rl_train_slime.rewards.catalogue import TEST_REWARDS
+from rl_train_slime.rewards.catalogue import RULE_REWARDS
 
 _LADDERS = (("easy", "medium", "hard"), ("introductory", "interview", "competition"))
 _LEVELS = {word: float(level) for ladder in _LADDERS for level, word in enumerate(ladder, start=1)}
@@ -66,10 +67,12 @@ def level_of(given: str) -> float | None:
 
 def by_reward(inputs: Iterable[Input], recipe: Recipe) -> Iterator[tuple[Input, Rating | None]]:
     inputs, ahead = tee(inputs)
-    thinks = recipe.model.thinking or not TEST_REWARDS.keys().isdisjoint(recipe.reward_parts)
+    part = judging_part(recipe.reward)
+    thinks = recipe.model.thinking or (part in RULE_REWARDS and part != "acecode")  # Its form has no thought.
     rows = (each.row for each in ahead if reference_of(each.row))
     with grader_for(recipe, recipe.reward, default_outage_seconds=None) as grader:
-        verdicts = grader.stream(answer_to(row, as_response(reference_of(row)), after_thinking=thinks) for row in rows)
+        answers = (answer_to(row, as_response(reference_of(row), part), after_thinking=thinks) for row in rows)
+        verdicts = grader.stream(answers)
         for each in inputs:
             if not reference_of(each.row):
                 yield each, None

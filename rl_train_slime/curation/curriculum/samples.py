@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from rl_train_slime.curation.curriculum.options import Options
 from rl_train_slime.curation.curriculum.ratings import Rating
 from rl_train_slime.curation.inputs import Input, name_of
-from rl_train_slime.data.fingerprints import fingerprint
+from rl_train_slime.data.fingerprints import fingerprint, of_puzzle
 from rl_train_slime.data.reading import Record, parse_table
 from rl_train_slime.data.rows import LABEL_COLUMNS, Messages, label_of, prompt_of, text_of
 from rl_train_slime.rewards import Status
@@ -104,6 +104,7 @@ def _keys(prompt: str | Messages | None, label: str | None, identifier: str) -> 
         "prompt": text,
         # Another problem may well have the same number for its label, but not the same tests.
         "tests": label if label and ("assert" in label or '"outputs"' in label) else None,
+        "puzzle": label and of_puzzle(label),
         "id and label": identifier and label and f"{identifier}\0{label}",
         "id": None if text or label else identifier,
     }

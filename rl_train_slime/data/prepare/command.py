@@ -53,7 +53,7 @@ def prepare(name: str, out: Path, options: Options, *, force: bool = False) -> s
         say(f"Reading {origin.name}...")
         with Spool(out) as spool:
             draw = Draw(sizes["train"], sizes["eval"])
-            intake = Intake(draw, spool, options.seed, is_code=source.reward is not None)
+            intake = Intake(draw, spool, options.seed, source.reward)
             _read(origin, selection, intake, options)
             split = draw.split()
             intake.drop_leaks(split.leaks)
@@ -67,6 +67,8 @@ def prepare(name: str, out: Path, options: Options, *, force: bool = False) -> s
         raise UserError(f"{out} cannot be written: {error.strerror}.") from None
     if draw.has_both_sides and not split.is_the_sources_own:
         say("With --test-rows 0, the source's own held-out rows are trained on too. Do not evaluate on them.")
+    if draw.is_all_held_out and split.train and not source.is_benchmark:
+        say("The source holds all of these rows out. A model that trains on them must not be scored on its test split.")
     return _summary(out, source, facts, sizes["train"])
 
 

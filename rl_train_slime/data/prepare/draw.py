@@ -90,6 +90,11 @@ class Draw:
     def has_both_sides(self) -> bool:
         return bool(self._pools["train"] and self._pools["eval"])
 
+    @property
+    def is_all_held_out(self) -> bool:
+        """By the source itself."""
+        return not (self._pools["train"] or self._pools[None])
+
     def split(self) -> Split:
         everything = sorted((entry for pool in self._pools.values() for entry in pool), reverse=True)
         groups = _twins_among(everything, self._links)

@@ -13,8 +13,8 @@ class Unusable(Exception):
     """The message is the reason that the row is dropped."""
 
 
-def finished_row(problem: Problem, *, is_code: bool) -> dict[str, Any]:
-    """Without `is_code`, the label may be anything, and the prompt says for itself how to answer."""
+def finished_row(problem: Problem, *, is_code: bool, request: str = prompts.ANSWER) -> dict[str, Any]:
+    """Without `is_code`, the label may be anything, and the prompt says for itself how to answer, with no `request`."""
     statement = text_of(problem.statement)
     so_far = "\n\n".join([statement, *problem.additions])
     try:
@@ -24,7 +24,7 @@ def finished_row(problem: Problem, *, is_code: bool) -> dict[str, Any]:
             raise Unusable(f"its tests do not parse: {type(error).__name__}: {error}") from None
         expected = Expectations()
     naming = prompts.naming(so_far, interface_of(expected, problem.reference))
-    paragraphs = [*problem.additions, *naming, *([prompts.ANSWER] if is_code else [])]
+    paragraphs = [*problem.additions, *naming, *([request] if is_code else [])]
     additions = [each for each in paragraphs if each not in statement]  # It may have been prepared before.
     blocks = blocks_of(problem.reference) if is_code else []
     reference = blocks[0] if len(blocks) == 1 else problem.reference

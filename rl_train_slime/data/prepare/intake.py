@@ -5,7 +5,7 @@ from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from rl_train_slime.data import fingerprints
+from rl_train_slime.data import fingerprints, prompts
 from rl_train_slime.data.fingerprints import fingerprint
 from rl_train_slime.data.prepare.draw import Draw, Entry
 from rl_train_slime.data.prepare.finishing import Unusable, finished_row
@@ -13,14 +13,16 @@ from rl_train_slime.data.reading import BadRow, json_line
 from rl_train_slime.data.rows import text_of
 from rl_train_slime.data.sources.source import Problem
 from rl_train_slime.data.spool import Spool
+from rl_train_slime.rewards.catalogue import TEST_REWARDS
 
 REPEATED = "it repeats another row's prompt and label"
 LEAK = "it is a twin of a row that the source holds out"
 
 
 class Intake:
-    def __init__(self, draw: Draw, spool: Spool, seed: int, *, is_code: bool) -> None:
-        self._draw, self._spool, self._seed, self._is_code = draw, spool, seed, is_code
+    def __init__(self, draw: Draw, spool: Spool, seed: int, reward: str | None) -> None:
+        self._draw, self._spool, self._seed = draw, spool, seed
+        self._is_code, self._request = reward in TEST_REWARDS, prompts.TAGGED_ANSWERS.get(reward or "", prompts.ANSWER)
         self._copies: dict[int, Entry] = {}
         self.reasons: Counter[str] = Counter()
         """Without what is particular to each row."""
@@ -61,13 +63,14 @@ class Intake:
         # A held-out row that repeats a training row must stay, for the training row to be known as its twin.
         sided = fingerprint(text_of(problem.statement), problem.label, problem.side)
         content = fingerprint(sided, problem.id)
-        marks = tuple(filter(None, (family, statement, fingerprints.of_tests(problem.label))))
+        by_label = fingerprints.of_tests(problem.label) or fingerprints.of_puzzle(problem.label)
+        marks = tuple(filter(None, (family, statement, by_label)))
         # The better-ranked copy stays. Were it the first, the split would depend on the order of the rows.
         copy = self._copies.get(sided)
         if copy and (rank, content) <= (copy.rank, copy.content):
             self._draw.link(marks)
             raise Unusable(REPEATED)
-        position = self._spool.add(json_line(finished_row(problem, is_code=self._is_code)))
+        position = self._spool.add(json_line(finished_row(problem, is_code=self._is_code, request=self._request)))
         self._copies[sided] = Entry(rank, content, position, marks)
         self._draw.add(self._copies[sided], problem.side, instead_of=copy)
         if copy:

@@ -5,10 +5,15 @@ from dataclasses import replace
 from rl_train_slime.data.reading import Record
 from rl_train_slime.data.reading.records import folded
 from rl_train_slime.data.rows import LABEL_COLUMNS, label_of, metadata_of, prompt_of
-from rl_train_slime.data.sides import side_named
+from rl_train_slime.data.sides import Side, side_named
 from rl_train_slime.data.sources.source import Columns, Problem, Source
 
 _NESTED = ("metadata", "extra_info", "reward_model")
+
+
+def side_of(record: Record) -> Side | None:
+    """A held-out file's name outweighs its rows' word, since code-r1 marks them all `train` before it splits them."""
+    return "eval" if side_named(record.file) == "eval" else side_named(record.word("split", "extra_info.split"))
 
 
 def _convert(record: Record, columns: Columns) -> Problem:
@@ -20,7 +25,7 @@ def _convert(record: Record, columns: Columns) -> Problem:
         record.optional_text(*columns.reference),
         metadata=others | metadata_of(record),
         family=record.word("metadata.family"),
-        side=side_named(record.word("split", "extra_info.split")),
+        side=side_of(record),
     )
 
 

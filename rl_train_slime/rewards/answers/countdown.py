@@ -6,7 +6,13 @@ from dataclasses import dataclass
 from typing import Self
 
 from rl_train_slime.rewards.answers.arithmetic import value_of
-from rl_train_slime.rewards.answers.final_answer import FinalAnswer, UnreadableLabel, after_thinking, quoted
+from rl_train_slime.rewards.answers.final_answer import (
+    FinalAnswer,
+    UnreadableLabel,
+    after_thinking,
+    answer_block,
+    quoted,
+)
 from rl_train_slime.rewards.contract import Answer, Status, Verdict, label_text
 from rl_train_slime.rewards.extraction import without_stop_tokens
 from rl_train_slime.rewards.tags import last_boxed, last_tagged, reasons_then_answers, with_opening_thought
@@ -47,7 +53,7 @@ class Countdown(FinalAnswer):
 
     def score(self, answer: Answer) -> Verdict:
         puzzle = Puzzle.of_label(label_text(answer))
-        expression = last_tagged(after_thinking(answer), "answer")
+        expression = answer_block(answer)
         if expression is None and _asks_for_a_box(str(answer.prompt)):
             expression = _in_plain_signs(last_boxed(after_thinking(answer)))
         form = _form(answer, has_answer=expression is not None) / 10

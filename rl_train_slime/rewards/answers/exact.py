@@ -1,19 +1,22 @@
 """The reward for an answer that has only one spelling, such as the number of a class."""
 
-from rl_train_slime.rewards.answers.final_answer import FinalAnswer, UnreadableLabel, after_thinking, quoted
+from rl_train_slime.rewards.answers.final_answer import FinalAnswer, UnreadableLabel, answer_block, quoted
 from rl_train_slime.rewards.contract import Answer, Status, Verdict, label_text
-from rl_train_slime.rewards.tags import last_tagged
 
 
 class Exact(FinalAnswer):
     """1 if the last `<answer>` is the label, apart from the space around each, and otherwise 0."""
 
     def score(self, answer: Answer) -> Verdict:
-        label = label_text(answer).strip()
-        if not label or "<answer>" in label or "</answer>" in label:
-            raise UnreadableLabel(label, "text that an <answer> block can hold")
-        if not (given := (last_tagged(after_thinking(answer), "answer") or "").strip()):
+        label = text_in_label(label_text(answer))
+        if not (given := (answer_block(answer) or "").strip()):
             return Verdict(0.0, Status.NO_ANSWER, detail="nothing in an <answer> block")
         if given != label:
             return Verdict(0.0, Status.FAILED, detail=f"{quoted(given)} is not {quoted(label)}")
         return Verdict(1.0, Status.PASSED)
+
+
+def text_in_label(label: str) -> str:
+    if not label.strip() or "<answer>" in label or "</answer>" in label:
+        raise UnreadableLabel(label, "text that an <answer> block can hold")
+    return label.strip()

@@ -1,0 +1,33 @@
+"""Countdown: TinyZero's puzzles, or verl's files of them, whose prompts are written anew."""
+
+from rl_train_slime.data import prompts
+from rl_train_slime.data.reading import Record
+from rl_train_slime.data.rows import LABEL_COLUMNS
+from rl_train_slime.data.sources.source import Columns, Hub, Problem, Source
+from rl_train_slime.data.sources.tables import side_of
+from rl_train_slime.rewards.answers.countdown import Puzzle
+
+
+def _convert(record: Record, columns: Columns) -> Problem:
+    puzzle = Puzzle.of(record.need(*columns.prompt), record.need(*columns.label))
+    return Problem(
+        f"Make {puzzle.target} from the numbers {', '.join(map(str, puzzle.numbers))}.",
+        puzzle.label(),
+        record.optional_text(*columns.reference),
+        additions=[prompts.EXPRESSION],
+        metadata={"difficulty": record.word("difficulty", "extra_info.difficulty", "metadata.difficulty")},
+        side=side_of(record),
+    )
+
+
+COUNTDOWN = Source(
+    "countdown",
+    _convert,
+    Columns(
+        prompt=("nums", "numbers", *(f"{label}.numbers" for label in LABEL_COLUMNS)),
+        label=("target", *(f"{label}.target" for label in LABEL_COLUMNS)),
+    ),
+    reward="countdown",
+    hub=Hub("Jiayi-Pan/Countdown-Tasks-3to4", splits=("train",)),
+    test_rows=1024,
+)

@@ -1,0 +1,33 @@
+"""MATH-500, and other tables of problems with an answer in LaTeX."""
+
+from rl_train_slime.data import prompts
+from rl_train_slime.data.reading import Record
+from rl_train_slime.data.rows import LABEL_COLUMNS, label_of, prompt_of
+from rl_train_slime.data.sources.source import Columns, Hub, Problem, Source
+from rl_train_slime.rewards.answers.maths.reward import answer_in_label
+
+
+def _convert(record: Record, columns: Columns) -> Problem:
+    return Problem(
+        prompt_of(record, *columns.prompt),
+        answer_in_label(label_of(record, *columns.label)),
+        record.optional_text(*columns.reference),
+        additions=[prompts.BOX],
+        metadata={"subject": record.word("subject"), "level": record.word("level")},
+    )
+
+
+MATH500 = Source(
+    "math500",
+    _convert,
+    Columns(
+        prompt=("problem", "extra_info.problem", "prompt"),
+        label=("answer", *LABEL_COLUMNS),
+        id=("unique_id", "id"),
+        reference=("solution",),
+    ),
+    reward="math",
+    hub=Hub("HuggingFaceH4/MATH-500", splits=("test",)),
+    licence="MIT",
+    is_benchmark=True,
+)

@@ -1,0 +1,50 @@
+"""OlympiadBench's open-ended maths problems that are in English and have no figure."""
+
+import re
+
+from rl_train_slime.data import prompts
+from rl_train_slime.data.reading import Record
+from rl_train_slime.data.sources.source import Columns, Hub, Problem, Source
+from rl_train_slime.rewards.answers.maths.reward import answer_in_label
+
+_DOLLAR = re.compile(r"(?<!\\)\$")
+_DECIMAL = re.compile(r"-?[0-9]+\.([0-9]+)")
+_FIGURE = re.compile(r"<img_\d+>|<image_\d+>")
+
+
+def _convert(record: Record, columns: Columns) -> Problem:
+    statement = "\n\n".join(filter(None, [record.optional_text("context"), record.text(*columns.prompt)]))
+    record.exact(columns.label[0])
+    if not (answers := record.texts(*columns.label)):
+        return Problem(statement, "", unusable="it has no final answer, as for a proof")
+    # As in its authors' judge, the first is the answer. Several values are all in that one, with commas between.
+    label = answer_in_label(_DOLLAR.sub("", answers[0]))
+    has_several = record.word("is_multiple_answer").lower() == "true"
+    unit, tolerance, decimal = record.word("unit"), record.word("error"), _DECIMAL.fullmatch(label)
+    notes = [
+        "Give every value, with commas between them." if has_several else "",
+        f"The answer's unit is {unit}, and you need not write it." if unit else "",
+        # The reward has no tolerance, so the prompt says which rounding is exact.
+        f"Round it to the nearest 0.{'1'.zfill(len(decimal[1]))}." if tolerance and decimal else "",
+    ]
+    unusable = "it needs a figure" if _FIGURE.search(statement) else ""
+    return Problem(
+        statement,
+        label,
+        # Its solutions have no box.
+        next((f"{solution}\n\n\\boxed{{{label}}}" for solution in record.texts(*columns.reference)), ""),
+        additions=[" ".join(filter(None, [prompts.BOX, *notes]))],
+        metadata={name: record.word(name) for name in ("subfield", "answer_type")},
+        unusable=unusable or ("its answer needs a tolerance" if tolerance and not decimal else ""),
+    )
+
+
+OLYMPIADBENCH = Source(
+    "olympiadbench",
+    _convert,
+    Columns(prompt=("question",), label=("final_answer",), reference=("solution",)),
+    reward="math",
+    hub=Hub("Hothan/OlympiadBench", "OE_TO_maths_en_COMP", splits=("train",)),
+    licence="Apache-2.0",
+    is_benchmark=True,
+)
