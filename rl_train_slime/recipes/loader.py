@@ -15,7 +15,8 @@ from rl_train_slime.recipes.keys import KEYS, flatten, is_key, nest, parse_overr
 from rl_train_slime.recipes.schema import Recipe
 from rl_train_slime.recipes.secrets import looks_secret
 from rl_train_slime.rewards import check_name
-from rl_train_slime.rewards.catalogue import MODEL_REWARD, RULE_REWARDS
+from rl_train_slime.rewards.addresses import JUDGE_MODEL_VARIABLE
+from rl_train_slime.rewards.catalogue import JUDGED_REWARD, MODEL_REWARD, RULE_REWARDS
 from rl_train_slime.rewards.mix import parts_of
 from rl_train_slime.sandbox import BACKENDS
 
@@ -73,15 +74,15 @@ def _with_named_models(recipe: Recipe, environment: Mapping[str, str]) -> Recipe
     changes = {}
     if recipe.uses_reward_model and (name := recipe.model.reward or environment.get(PATH_VARIABLE, "").strip()):
         changes["model.reward"] = canonical_name(name)
-    if "truthrl" in recipe.reward_parts and (name := recipe.model.judge or environment.get("JUDGE_MODEL", "").strip()):
-        changes["model.judge"] = name
+    if JUDGED_REWARD in recipe.reward_parts and (name := environment.get(JUDGE_MODEL_VARIABLE, "").strip()):
+        changes["model.judge"] = recipe.model.judge or name
     return replace(recipe, changes) if changes else recipe
 
 
 def _lacks_tests(reward: str) -> bool:
     """Whether it has the reward model, and nothing that could tell if the model is right."""
     parts = parts_of(reward).keys()
-    return MODEL_REWARD in parts and parts.isdisjoint(RULE_REWARDS)
+    return MODEL_REWARD in parts and parts.isdisjoint([*RULE_REWARDS, JUDGED_REWARD])
 
 
 def replace(recipe: Recipe, changes: Mapping[str, Any]) -> Recipe:

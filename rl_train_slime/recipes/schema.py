@@ -10,6 +10,7 @@ from rl_train_slime.recipes.critic import Critic
 from rl_train_slime.recipes.evolution import Evolution
 from rl_train_slime.recipes.hardware import Gpus, Parallel, Ray, Slurm
 from rl_train_slime.recipes.section import Decay, Section, Share, Text
+from rl_train_slime.rewards.addresses import JUDGE_MODEL_VARIABLE
 from rl_train_slime.rewards.catalogue import MODEL_REWARD
 from rl_train_slime.rewards.mix import parts_of
 from rl_train_slime.sandbox import Limits
@@ -216,17 +217,22 @@ class Recipe(Section):
     @property
     def reward_variables(self) -> dict[str, str]:
         """What the rewards see on top of the shell's variables."""
-        return self.env | ({"JUDGE_MODEL": self.model.judge} if self.model.judge else {})
+        return self.env | ({JUDGE_MODEL_VARIABLE: self.model.judge} if self.model.judge else {})
+
+    @property
+    def answers_per_prompt(self) -> int:
+        return self.es.population if self.engine == "es" else self.rollout.samples
 
     @property
     def answers_per_step(self) -> int:
-        return self.rollout.prompts * self.rollout.samples
+        return self.rollout.prompts * self.answers_per_prompt
 
     @property
     def run_dir(self) -> Path:
         if self.run.dir:
             return Path(self.run.dir).expanduser().absolute()
-        size = f"{self.steps}x{self.rollout.prompts}x{self.rollout.samples}"
-        clip = f"clip{self.train.clip_low}-{self.train.clip_high}"
+        size = f"{self.steps}x{self.rollout.prompts}x{self.answers_per_prompt}"
+        clip, noise = f"clip{self.train.clip_low}-{self.train.clip_high}", f"sigma{self.es.sigma}-alpha{self.es.alpha}"
         reward = re.sub(r"[\w.]+:|[\s*]", "", self.reward)
-        return (RUNS_FOLDER / f"{self.name}-{reward}-{size}-{clip}-seed{self.run.seed}").absolute()
+        method = noise if self.engine == "es" else clip
+        return (RUNS_FOLDER / f"{self.name}-{reward}-{size}-{method}-seed{self.run.seed}").absolute()

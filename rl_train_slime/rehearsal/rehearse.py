@@ -1,9 +1,11 @@
 """Check the full launch, then run it at a size that a CPU can bear."""
 
+import os
 import random
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 from rl_train_slime.checkpoints.convert import convert_model
 from rl_train_slime.data.rows import Row, read_rows
@@ -26,10 +28,11 @@ from rl_train_slime.models.architecture import read_architecture
 from rl_train_slime.models.source import ModelSource, fetch_model, find_model
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.recipes.loader import differences, replace, shipped_recipes
-from rl_train_slime.rehearsal import nodes, settings, stand_in
+from rl_train_slime.rehearsal import judge, nodes, settings, stand_in
 from rl_train_slime.rehearsal.environment import LOOPBACK, rehearsal_python
 from rl_train_slime.rehearsal.verdict import verdict
-from rl_train_slime.rewards.addresses import CODERM_VARIABLE, exec_urls
+from rl_train_slime.rewards.addresses import CODERM_VARIABLE, JUDGE_VARIABLE, judge_url
+from rl_train_slime.rewards.catalogue import JUDGED_REWARD, MODEL_REWARD, server_urls
 from rl_train_slime.runs import RunDir, Split
 
 HEADING = "This launch cannot be rehearsed:"
@@ -42,7 +45,13 @@ SGLANG_ON_CPU = [
 
 def rehearse_launch(recipe: Recipe) -> int:
     full = settings.with_available_data(settings.with_own_folder(recipe), _shipped_data_files())
-    return _rehearse_slime(recipe, full) if recipe.engine == "slime" else _rehearse_on_transformers(recipe, full)
+    rehearse = _rehearse_slime if recipe.engine == "slime" else _rehearse_on_transformers
+    if JUDGED_REWARD not in recipe.reward_parts or judge_url(reward_server.environment_of(recipe)):
+        return rehearse(recipe, full)
+    print(judge.NOTE)
+    # This one serves the checks. The run gets another, since it may have a network of its own.
+    with judge.running() as variables, mock.patch.dict(os.environ, variables):
+        return rehearse(recipe, replace(full, {"model.judge": judge.MODEL}))
 
 
 def _rehearse_on_transformers(recipe: Recipe, full: Recipe) -> int:
@@ -58,7 +67,8 @@ def _rehearse_on_transformers(recipe: Recipe, full: Recipe) -> int:
         _build(model, small, _sample(data["train"], ROWS_KEPT["train"]), trainer_python(small))
     small = _with_reward_model(small, partial(trainer_python, small))
     print(describe_changes(recipe, small, []))
-    return launch(small)
+    # The local engine probes no address, and a namespace would keep it from downloading.
+    return launch(small, loopback_only=small.engine == "es" and not _calls_other_servers(small))
 
 
 def _build(tiny: ModelSource, small: Recipe, rows: list[Row], python: str) -> None:
@@ -108,8 +118,9 @@ def _rehearse_slime(recipe: Recipe, full: Recipe) -> int:
 
 def _calls_other_servers(recipe: Recipe) -> bool:
     """They are outside any namespace that we could make."""
-    has_other_model = recipe.uses_reward_model and not reward_server.is_ours_to_start(recipe)
-    return has_other_model or bool(exec_urls(reward_server.environment_of(recipe)))
+    ours = {MODEL_REWARD: reward_server.is_ours_to_start(recipe), JUDGED_REWARD: recipe.model.judge == judge.MODEL}
+    environment = reward_server.environment_of(recipe)
+    return any(server_urls(part, environment) for part in recipe.reward_parts if not ours.get(part))
 
 
 def _with_reward_model(small: Recipe, python: Callable[[], str]) -> Recipe:
@@ -168,8 +179,16 @@ def _shown(value: object) -> str:
 
 
 def _plan(small: Recipe, model: ModelSource, python: str) -> Plan:
-    plan = _with_sglang(make_plan(small, model, python), small, model)
+    plan = _with_sglang(_with_judge(small, make_plan(small, model, python)), small, model)
     return nodes.with_two_nodes(plan, small) if small.gpus.nodes > 1 else plan
+
+
+def _with_judge(small: Recipe, plan: Plan) -> Plan:
+    if small.model.judge != judge.MODEL:
+        return plan
+    variables = judge.variables(HEAD_ADDRESS if small.gpus.nodes > 1 else LOOPBACK, free_ports(1)[0])
+    service = judge.service(plan.argv[0], variables[JUDGE_VARIABLE])
+    return plan.model_copy(update={"env": plan.env | variables, "services": [*plan.services, service]})
 
 
 def _with_sglang(plan: Plan, small: Recipe, model: ModelSource) -> Plan:
@@ -189,7 +208,7 @@ def _with_sglang(plan: Plan, small: Recipe, model: ModelSource) -> Plan:
     ]
     argv = [*server, "--random-seed", str(small.run.seed), *SGLANG_ON_CPU]
     service = Service(name="sglang", argv=argv, ready_url=f"http://{address}/model_info")
-    # The reward server needs no shim, so it runs as it would in the real launch.
+    # The reward servers need no shim, so they run as they would in the real launch.
     unshimmed = {"PYTHONPATH": str(package_path())}
     others = [each.model_copy(update={"env": each.env | unshimmed}) for each in plan.services]
     return plan.model_copy(update={"services": [*others, service]})

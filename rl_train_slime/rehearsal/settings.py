@@ -67,7 +67,7 @@ def shortened(recipe: Recipe) -> Recipe:
     """A few small steps, with a save and an evaluation after the last."""
     steps = min(recipe.steps, MAX_STEPS)
     samples = min(recipe.rollout.samples, MAX_SAMPLES)
-    prompts = min(recipe.rollout.prompts, MAX_PROMPTS if samples > 1 else MAX_PROMPTS * MAX_SAMPLES)
+    prompts = min(recipe.rollout.prompts, MAX_PROMPTS if recipe.answers_per_prompt > 1 else MAX_PROMPTS * MAX_SAMPLES)
     changes = {
         "name": recipe.name + REHEARSAL_SUFFIX,
         "train.steps": steps,
@@ -88,7 +88,9 @@ def others_on_cpu(recipe: Recipe) -> Recipe:
     """For the engines that load a model with transformers."""
     changes: dict[str, Any] = {"local.device": "cpu", "env.WANDB_MODE": "offline"}
     if recipe.engine == "es":
-        changes |= {"es.population": min(recipe.es.population, MAX_SAMPLES), "gpus.nodes": 1, "ray.address": None}
+        changes |= {"gpus.nodes": 1, "gpus.train": 1, "ray.address": None}
+        changes["es.population"] = min(recipe.es.population, MAX_SAMPLES)
+        changes["es.workers"] = min(max(recipe.es.workers, recipe.gpus.train), MAX_RANKS_A_SPLIT)
     return replace(recipe, changes)
 
 

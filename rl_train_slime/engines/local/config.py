@@ -42,7 +42,8 @@ def grpo_settings(recipe: Recipe, run: RunDir, *, processes: int, on_gpu: bool, 
         "model_init_kwargs": {"dtype": "float32", "device_map": None},
         "use_cpu": not on_gpu,
         "bf16": bf16,
-        "activation_checkpointing": on_gpu,
+        # It is on by default, under another name in the transformers that vLLM needs.
+        **({} if on_gpu else {"activation_checkpointing": False}),
         # The default pads prompts to 128 tokens for the sake of GPU kernels, which doubles a CPU step.
         "pad_to_multiple_of": "auto" if on_gpu else None,
         "dataloader_pin_memory": False,

@@ -10,6 +10,7 @@ from rl_train_slime.data.rows import Row
 from rl_train_slime.engines.faults import FaultTally, describe_faults
 from rl_train_slime.engines.grading import grader_for
 from rl_train_slime.engines.local.grading import gathered, grade_together
+from rl_train_slime.engines.tokens import templated, until_end
 from rl_train_slime.evaluation.saved_answers import Sampled, SavedAnswer, some_groups
 from rl_train_slime.evaluation.statistics import Evaluation, evaluate, with_model_reward
 from rl_train_slime.recipes import Recipe
@@ -19,10 +20,6 @@ from rl_train_slime.rewards.mix import parts_of
 
 # Generation is far cheaper a sample in large batches, and short answers leave room for them.
 BATCH_TOKENS = 4096
-
-
-def templated(tokenizer: Any, row: Row) -> str:
-    return str(tokenizer.apply_chat_template(row.prompt, tokenize=False, add_generation_prompt=True))
 
 
 def evaluate_held_out(
@@ -88,8 +85,4 @@ def _generate(trainer: Any, model: Any, recipe: Recipe, prompts: list[str]) -> l
         attention_mask=inputs["attention_mask"].to(model.device),
         generation_config=settings,
     )
-    responses = []
-    for row in tokens[:, inputs["input_ids"].shape[1] :].tolist():
-        end = next((index for index, token in enumerate(row) if token in trainer.eos_token_ids), len(row))
-        responses.append(row[: end + 1])
-    return responses
+    return [until_end(row, trainer.eos_token_ids) for row in tokens[:, inputs["input_ids"].shape[1] :].tolist()]

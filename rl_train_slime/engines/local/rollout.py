@@ -11,8 +11,8 @@ import torch
 from rl_train_slime.data.rows import Row
 from rl_train_slime.engines.faults import FaultTally
 from rl_train_slime.engines.local.grading import gathered, grade_together
-from rl_train_slime.engines.local.held_out import templated
 from rl_train_slime.engines.rollouts import has_signal
+from rl_train_slime.engines.tokens import templated
 from rl_train_slime.evaluation.saved_answers import Sampled
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.rewards import Answer, Grader

@@ -18,12 +18,13 @@ from trl import GRPOConfig
 from rl_train_slime.engines.faults import FaultTally, describe_faults
 from rl_train_slime.engines.grading import grader_for
 from rl_train_slime.engines.local.config import grpo_settings, sharding_settings, vllm_settings
-from rl_train_slime.engines.local.held_out import evaluate_held_out, templated
+from rl_train_slime.engines.local.held_out import evaluate_held_out
 from rl_train_slime.engines.local.rollout import Sampler
 from rl_train_slime.engines.local.saves import batches_drawn, position_file, saves
 from rl_train_slime.engines.local.trainer import Lesson, RolloutTrainer
 from rl_train_slime.engines.rollouts import rollout_metrics, training_reward
 from rl_train_slime.engines.saves import last_whole
+from rl_train_slime.engines.tokens import templated
 from rl_train_slime.evaluation.gaming import describe_last
 from rl_train_slime.evaluation.saved_answers import some_groups
 from rl_train_slime.files import write_json
