@@ -7,8 +7,9 @@ from dataclasses import replace
 from typing import ClassVar
 
 from rl_train_slime.errors import UserError
-from rl_train_slime.rewards.contract import Answer, GraderFault, Status, Verdict, label_text
+from rl_train_slime.rewards.contract import Answer, GraderFault, LastingFault, Status, Verdict, label_text
 from rl_train_slime.rewards.extraction import code_blocks, final_text
+from rl_train_slime.rewards.harness.tally import NEEDS_PYTEST
 from rl_train_slime.rewards.once import Once
 from rl_train_slime.sandbox import Ending, Limits, Outcome, Sandbox, SandboxFault, check_backend
 
@@ -19,7 +20,7 @@ _STATUS_OF_ENDING = {Ending.TIMEOUT: Status.TIMEOUT, Ending.MEMORY: Status.MEMOR
 
 class UnitTests(ABC):
     entry: ClassVar[str]
-    trivial_label: ClassVar[str] = "def test_one():\n    assert one() == 1\n"
+    trivial_label: ClassVar[str] = "assert one() == 1"
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
@@ -46,6 +47,8 @@ class UnitTests(ABC):
             outcome = self._sandbox.run_with_retry(job, label)
         except SandboxFault as fault:
             raise GraderFault(f"the sandbox failed: {fault}") from fault
+        if outcome.messages == [NEEDS_PYTEST]:
+            raise LastingFault(f"{NEEDS_PYTEST}. Give its tests as plain asserts, or choose another sandbox.backend")
         verdict = _read(outcome)
         return replace(verdict, reward=self.value(verdict))
 

@@ -10,7 +10,7 @@ from rl_train_slime.sandbox.contract import Ending, Limits
 
 TICK_SECONDS = 0.05
 _MAX_THREADS = 64  # The kernel's own cap does not bind root.
-_MAX_ALLOWANCE_SECONDS = 20
+MAX_ALLOWANCE_SECONDS = 20
 
 
 class Stop(Exception):
@@ -24,7 +24,7 @@ class Budget:
         self._idle_seconds = self._guest_seconds = self._allowance = 0.0
 
     def allow(self, seconds: float) -> None:
-        self._allowance = min(self._allowance + seconds, _MAX_ALLOWANCE_SECONDS)
+        self._allowance = min(self._allowance + seconds, MAX_ALLOWANCE_SECONDS)
 
     def is_due(self) -> bool:
         return time.monotonic() - self._checked >= TICK_SECONDS

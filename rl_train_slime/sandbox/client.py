@@ -1,7 +1,9 @@
 """The caller's side: starts fork servers as they are needed, and hands them jobs."""
 
 import contextlib
+import functools
 import json
+import logging
 import os
 import site
 import socket
@@ -14,7 +16,7 @@ from typing import Any
 from rl_train_slime.errors import UserError, did_you_mean
 from rl_train_slime.sandbox import packets, scratch
 from rl_train_slime.sandbox.caller import BUSY, FAULT, FINISHED
-from rl_train_slime.sandbox.contract import BACKENDS, Ending, Limits, Outcome, SandboxFault
+from rl_train_slime.sandbox.contract import BACKENDS, WASM, Ending, Limits, Outcome, SandboxFault
 from rl_train_slime.sandbox.papers import Papers
 
 _SILENCE_SECONDS = 120  # A busy server says so every second.
@@ -46,6 +48,10 @@ class Sandbox:
             )
         if not (limits.cpu_seconds > 0 and limits.memory_mb > 0):
             raise UserError("sandbox.cpu_seconds and sandbox.memory_mb must be above 0.")
+        if limits.fuel is not None and limits.fuel <= 0:
+            raise UserError("sandbox.fuel must be above 0.")
+        if limits.fuel and limits.backend != WASM:
+            _note_unused_fuel(limits.backend)
         self._entry, self._limits = entry, limits
         self._lock = threading.Lock()
         self._idle: list[_ForkServer] = []
@@ -84,16 +90,24 @@ class Sandbox:
 
     def _borrow(self) -> "_ForkServer":
         with self._lock:
-            if self._closed:
-                raise SandboxFault("the sandbox is closed")
+            self._check_open()
             while self._idle and not self._idle[-1].is_alive():
                 self._idle.pop().stop()
+            if self._idle:
+                self._busy.add(server := self._idle.pop())
+                return server
+        compiled = _compiled_python() if self._limits.backend == WASM else None  # It may be built first.
+        with self._lock:
+            self._check_open()
             try:
-                server = self._idle.pop() if self._idle else _ForkServer(self._entry, self._limits)
+                self._busy.add(server := _ForkServer(self._entry, self._limits, compiled))
             except OSError as error:
                 raise SandboxFault(f"the fork server did not start: {error}") from error
-            self._busy.add(server)
             return server
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise SandboxFault("the sandbox is closed")
 
     def _give_back(self, server: "_ForkServer", reusable: bool) -> None:
         with self._lock:
@@ -104,9 +118,21 @@ class Sandbox:
         server.stop()
 
 
+@functools.cache
+def _note_unused_fuel(backend: str) -> None:
+    message = "sandbox.fuel has no effect, because only the wasm backend has fuel. Under %s, set sandbox.cpu_seconds."
+    logging.getLogger(__name__).warning(message, backend)
+
+
+def _compiled_python() -> str:
+    from rl_train_slime.sandbox.wasm import cache  # Slow to import.
+
+    return str(cache.compiled_python())
+
+
 class _ForkServer:
-    def __init__(self, entry: str, limits: Limits) -> None:
-        settings = json.dumps({"entry": entry, "limits": vars(limits), "caller": os.getpid()})
+    def __init__(self, entry: str, limits: Limits, compiled: str | None) -> None:
+        settings = json.dumps({"entry": entry, "limits": vars(limits), "compiled": compiled, "caller": os.getpid()})
         package_parent = Path(__file__).absolute().parents[2]
         with contextlib.ExitStack() as undo:
             self._scratch = scratch.make()

@@ -1,13 +1,42 @@
 """What the caller, the fork server and the confined children agree on."""
 
 import signal
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
-BACKENDS: tuple[str, ...] = ("landlock", "uid", "seccomp")
-"""From the strongest to the weakest."""
+NATIVE_BACKENDS: tuple[str, ...] = ("landlock", "uid", "seccomp")
+"""They run this very Python. From the strongest to the weakest."""
+WASM = "wasm"
+BACKENDS = (*NATIVE_BACKENDS, WASM)
+IN_WASM: bool = sys.platform == "wasi"
+"""Whether this code is itself running there, with the standard library alone."""
+
+
+class Wire(Protocol):
+    """One end of the connection between a judge and its guest. What is written arrives by the next read at latest."""
+
+    def read(self, limit: int) -> bytes:
+        """Empty once the far side has ended."""
+
+    def write(self, data: bytes) -> None:
+        """May raise OSError once the far side has ended."""
+
+    def stop_reading(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Ran(NamedTuple):
+    status: int
+    printed: bytes
+    said: bytes
+    """The start of what it wrote to its wire."""
+
+
+SAID_BYTES = 200
 
 
 class Host(Protocol):
@@ -19,8 +48,11 @@ class Host(Protocol):
     def text(self) -> str:
         """The text that came beside the job."""
 
-    def start_guest(self, descriptors: Mapping[int, int]) -> None:
-        """Replace the guest with a new one. It gets each descriptor under its key, 0 to 4, and the judge loses them."""
+    def talk_to_guest(self) -> Wire:
+        """Replace the guest with a new one."""
+
+    def run_guest(self, orders: bytes, given: bytes, limit: int) -> Ran | None:
+        """Run a new guest, with `orders` on its wire and `given` as its input. None if it prints over `limit` bytes."""
 
     def wait_for_guest(self) -> int:
         """The guest's exit status, or minus the signal that ended it."""
@@ -35,7 +67,7 @@ class Host(Protocol):
 Handler = Callable[[Any, Host], None]
 """Does one job, in the judge."""
 
-Guest = Callable[[], int]
+Guest = Callable[[Wire], int]
 """The life of a guest. It returns the exit status."""
 
 Serve = Callable[[Handler, Guest], NoReturn]
@@ -50,7 +82,7 @@ class Limits:
     """Address space that a process may add to that of the warm interpreter."""
     backend: str = "landlock"
     fuel: int | None = None
-    """For the wasm backend: about how many instructions an answer may run."""
+    """For the wasm backend: about how many instructions an answer may run. By default it follows `cpu_seconds`."""
 
     @property
     def idle_seconds(self) -> float:
@@ -81,6 +113,16 @@ class Outcome:
 
 class SandboxFault(Exception):
     """The sandbox failed. This says nothing about the code that it was given."""
+
+
+def ending_of(job: Callable[[], None]) -> tuple[Ending, str]:
+    try:
+        job()
+    except MemoryError:
+        return Ending.MEMORY, "ran out of memory"
+    except BaseException as error:
+        return Ending.ABORTED, f"{type(error).__name__}: {error}"[:500]
+    return Ending.FINISHED, ""
 
 
 def describe_status(status: int) -> str:

@@ -7,16 +7,16 @@ import socket
 from collections.abc import Mapping
 from typing import Any
 
-from rl_train_slime.sandbox import packets
-from rl_train_slime.sandbox.contract import Ending, Handler
+from rl_train_slime.sandbox import packets, wires
+from rl_train_slime.sandbox.contract import Ending, Handler, Ran, Wire, ending_of
 from rl_train_slime.sandbox.papers import Papers
 
 CONTROL_DESCRIPTOR = 3
 START, WAIT, ALLOW, RETIRE, DONE = b"s", b"w", b"a", b"r", b"d"
 """The first byte of each request to the fork server."""
 
-_MAX_GROWTH_KIB = 32 << 10  # What one job leaves in memory must not count against the next.
-_MAX_JOBS = 256
+MAX_GROWTH_KIB = 32 << 10  # What one job leaves in memory must not count against the next.
+MAX_JOBS = 256
 
 
 class _Host:
@@ -29,7 +29,14 @@ class _Host:
     def text(self) -> str:
         return self._papers.text()
 
+    def talk_to_guest(self) -> Wire:
+        return wires.connect(self.start_guest, {})
+
+    def run_guest(self, orders: bytes, given: bytes, limit: int) -> Ran | None:
+        return wires.run_to_its_end(self.start_guest, self.wait_for_guest, orders, given, limit)
+
     def start_guest(self, descriptors: Mapping[int, int]) -> None:
+        """Replace the guest with a new one. It gets each descriptor under its key, 0 to 4, and the judge loses them."""
         packets.send(self._control, START + bytes(descriptors.keys()), descriptors.values())
         for descriptor in descriptors.values():
             os.close(descriptor)
@@ -54,7 +61,7 @@ def serve_jobs(handler: Handler) -> int:
         host = _Host(control, papers)
         ending, detail = _do(handler, papers, host)
         papers.record("ended", [ending, detail])
-        if ending != Ending.FINISHED or _peak_kib() - size_at_birth > _MAX_GROWTH_KIB or next(jobs) == _MAX_JOBS:
+        if ending != Ending.FINISHED or _peak_kib() - size_at_birth > MAX_GROWTH_KIB or next(jobs) == MAX_JOBS:
             host.retire()
         papers.close()
         control.send(DONE)
@@ -62,13 +69,7 @@ def serve_jobs(handler: Handler) -> int:
 
 
 def _do(handler: Handler, papers: Papers, host: _Host) -> tuple[Ending, str]:
-    try:
-        handler(papers.job(), host)
-    except MemoryError:
-        return Ending.MEMORY, "ran out of memory"
-    except BaseException as error:
-        return Ending.ABORTED, f"{type(error).__name__}: {error}"[:500]
-    return Ending.FINISHED, ""
+    return ending_of(lambda: handler(papers.job(), host))
 
 
 def _peak_kib() -> int:

@@ -1,17 +1,19 @@
 """Entries whose jobs are Python source, which may call `send`. They show what a judge and a guest can do."""
 
+import contextlib
 import json
-import os
+from collections.abc import Iterator
 from typing import Any
 
-from rl_train_slime.sandbox.contract import Host, Serve, describe_status
+from rl_train_slime.sandbox.contract import Host, Serve, Wire, describe_status
 
 IN_A_JUDGE = f"{__name__}:in_a_judge"
 IN_A_GUEST = f"{__name__}:in_a_guest"
 STAY = "stay"
 """As a job's text, it keeps the judge for the next job."""
 
-_SOURCE, _MESSAGES = 3, 4
+_END_OF_SOURCE = b"\0"
+_CHUNK_BYTES = 1 << 16
 
 
 def in_a_judge(serve: Serve) -> None:
@@ -30,12 +32,9 @@ def _run_here(source: str, host: Host) -> None:
 
 def _relay(source: str, host: Host) -> None:
     host.retire()
-    (source_out, source_in), (messages_out, messages_in) = os.pipe(), os.pipe()
-    host.start_guest({_SOURCE: source_out, _MESSAGES: messages_in})
-    with os.fdopen(source_in, "w", encoding="utf-8") as pipe:
-        pipe.write(source)
-    with os.fdopen(messages_out, encoding="utf-8") as lines:
-        for kind, value in map(json.loads, lines):
+    with contextlib.closing(host.talk_to_guest()) as wire:
+        wire.write(source.encode() + _END_OF_SOURCE)
+        for kind, value in map(json.loads, _pieces(wire, b"\n")):
             if kind == "message":
                 host.send(value)
             elif kind == "finished":
@@ -45,12 +44,21 @@ def _relay(source: str, host: Host) -> None:
     raise ChildProcessError(describe_status(host.wait_for_guest()))
 
 
-def _run_source() -> int:
-    def tell(kind: str, value: Any) -> None:
-        os.write(_MESSAGES, json.dumps([kind, value]).encode() + b"\n")
+def _pieces(wire: Wire, separator: bytes) -> Iterator[bytes]:
+    rest = b""
+    while chunk := wire.read(_CHUNK_BYTES):
+        *whole, rest = (rest + chunk).split(separator)
+        yield from whole
+    if rest:
+        yield rest
 
-    with open(_SOURCE, encoding="utf-8") as pipe:
-        source = pipe.read()
+
+def _run_source(wire: Wire) -> int:
+    def tell(kind: str, value: Any) -> None:
+        wire.write(json.dumps([kind, value]).encode() + b"\n")
+
+    source = next(_pieces(wire, _END_OF_SOURCE))
+    wire.stop_reading()
     try:
         exec(source, {"send": lambda message: tell("message", message)})
     except BaseException as error:

@@ -10,19 +10,21 @@ from pathlib import Path
 
 from rl_train_slime.errors import UserError
 from rl_train_slime.sandbox.client import Sandbox
-from rl_train_slime.sandbox.contract import BACKENDS, Ending, Limits, Outcome, SandboxFault
+from rl_train_slime.sandbox.contract import BACKENDS, WASM, Ending, Limits, Outcome, SandboxFault
 from rl_train_slime.sandbox.plain_source import IN_A_GUEST
 
 _CHOICES = (
-    "The choices for sandbox.backend are landlock (Linux 5.13 or later with Landlock enabled; not gVisor), the weaker "
-    "uid (needs root; answers get a user id of their own, and can read and write whatever any user can), and the "
-    "weakest, seccomp (answers can read every file that you can, and write none)."
+    "The choices for sandbox.backend are landlock (Linux 5.13 or later with Landlock enabled; not gVisor); wasm, which "
+    "is the one for hosts without it (needs the wasm extra; no pytest files, and only the standard library); the "
+    "weaker uid (needs root; answers get a user id of their own, and can read and write whatever any user can); and "
+    "the weakest, seccomp (answers can read every file that you can, and write none)."
 )
 _IMPORTS = "import os, socket, sys\n"
 
 
 def _refused(outcome: Outcome) -> bool:
-    return outcome.detail.startswith("PermissionError")
+    """In WebAssembly, our files and some of the calls do not exist at all."""
+    return outcome.detail.startswith(("PermissionError", "FileNotFoundError", "AttributeError: module 'os'"))
 
 
 def _finished(outcome: Outcome) -> bool:
@@ -40,19 +42,40 @@ class _Protection:
 _PROTECTIONS = (
     _Protection("can import Python's libraries", "import colorsys, email.errors", _finished),
     _Protection("has a scratch folder", "open(os.path.abspath('file'), 'w')", _finished, ("landlock", "uid")),
-    _Protection("cannot read your private files", "open(private)", promised_by=("landlock", "uid")),
-    _Protection("cannot read files that any user can", "open(public)", promised_by=("landlock",)),
+    _Protection("cannot read your private files", "open(private)", promised_by=(WASM, "landlock", "uid")),
+    _Protection(
+        "cannot read files that any user can",
+        "open(public)",
+        promised_by=(
+            WASM,
+            "landlock",
+        ),
+    ),
     _Protection("cannot change your files", "open(private, 'w')"),
     _Protection("cannot empty your files", "os.open(private, os.O_RDONLY | os.O_TRUNC)"),
-    _Protection("cannot write where any user can", "open(public, 'w')", promised_by=("landlock", "seccomp")),
-    _Protection("cannot open devices, such as a GPU", "open('/dev/zero')", promised_by=("landlock",)),
+    _Protection("cannot write where any user can", "open(public, 'w')", promised_by=(WASM, "landlock", "seccomp")),
+    _Protection(
+        "cannot open devices, such as a GPU",
+        "open('/dev/zero')",
+        promised_by=(
+            WASM,
+            "landlock",
+        ),
+    ),
     _Protection("has no network", "socket.socket()"),
     _Protection("cannot start a process", "os.fork() or os._exit(0)"),
     _Protection("cannot signal another process", "os.kill(os.getppid(), 0)"),
     _Protection(
-        "cannot read your variables", "open(f'/proc/{caller}/environ').read()", promised_by=("landlock", "uid")
+        "cannot read your variables", "open(f'/proc/{caller}/environ').read()", promised_by=(WASM, "landlock", "uid")
     ),
-    _Protection("cannot see what else is running", "open(f'/proc/{caller}/cmdline')", promised_by=("landlock",)),
+    _Protection(
+        "cannot see what else is running",
+        "open(f'/proc/{caller}/cmdline')",
+        promised_by=(
+            WASM,
+            "landlock",
+        ),
+    ),
     _Protection(
         "cannot write a huge file", "open('big', 'wb').truncate(1 << 30)", lambda outcome: not _finished(outcome)
     ),

@@ -1,4 +1,4 @@
-"""The fork server: a warm interpreter that neither runs nor reads a job."""
+"""The fork server: a warm interpreter that neither runs nor reads a job. For `wasm` it holds the instances."""
 
 import json
 import os
@@ -7,7 +7,7 @@ import signal
 import socket
 import sys
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 from rl_train_slime.sandbox import heap, landlock, scratch
 from rl_train_slime.sandbox.caller import FAULT, FINISHED, Caller
@@ -16,17 +16,28 @@ from rl_train_slime.sandbox.contract import Guest, Handler, Limits, SandboxFault
 from rl_train_slime.sandbox.supervisor import Supervisor
 
 
+class _Supervisor(Protocol):
+    def run(self, papers: list[int]) -> tuple[str, ...] | None: ...
+
+    def close(self) -> None: ...
+
+
 class _Server:
     def __init__(self, settings: dict[str, Any]) -> None:
         self._entry: str = settings["entry"]
+        self._compiled: str | None = settings["compiled"]
         self._limits = Limits(**settings["limits"])
         self._scratch = Path.cwd()
         self._caller = Caller(socket.socket(fileno=os.dup(0)), settings["caller"])
-        self._supervisor: Supervisor | None = None
+        self._supervisor: _Supervisor | None = None
 
     def start(self) -> NoReturn:
         try:
             scratch.claim(self._scratch)
+            if self._compiled:
+                from rl_train_slime.sandbox.wasm import supervisor
+
+                self._do_jobs(supervisor.Supervisor(self._compiled, self._entry, self._limits, self._caller))
             pkgutil.resolve_name(self._entry)(self._serve)
             raise SandboxFault(f"{self._entry} returned without serving")
         except BaseException as error:
@@ -35,13 +46,16 @@ class _Server:
     def _serve(self, handler: Handler, guest: Guest) -> NoReturn:
         try:
             _forget_other_import_paths()
-            self._supervisor = Supervisor(handler, guest, Confinement(self._limits, self._scratch), self._caller)
-            heap.settle()
-            while True:
-                stop = self._supervisor.run(self._caller.next_job())
-                self._caller.reply(":".join(stop).encode() if stop else FINISHED)
+            self._do_jobs(Supervisor(handler, guest, Confinement(self._limits, self._scratch), self._caller))
         except BaseException as error:  # Never unwind into the entry function, which might swallow it.
             self._exit(error)
+
+    def _do_jobs(self, supervisor: _Supervisor) -> NoReturn:
+        self._supervisor = supervisor
+        heap.settle()
+        while True:
+            stop = supervisor.run(self._caller.next_job())
+            self._caller.reply(":".join(stop).encode() if stop else FINISHED)
 
     def _exit(self, error: BaseException) -> NoReturn:
         try:

@@ -7,7 +7,7 @@ import signal
 import socket
 from functools import partial
 
-from rl_train_slime.sandbox import judge, packets, scratch
+from rl_train_slime.sandbox import judge, packets, scratch, wires
 from rl_train_slime.sandbox.budget import TICK_SECONDS, Budget, Stop
 from rl_train_slime.sandbox.caller import Caller
 from rl_train_slime.sandbox.child import Child
@@ -44,7 +44,8 @@ class Supervisor:
     """Between jobs there is no guest, and at most the last judge, which does the next job unless it has retired."""
 
     def __init__(self, handler: Handler, guest: Guest, confinement: Confinement, caller: Caller) -> None:
-        self._handler, self._guest_life, self._confinement, self._caller = handler, guest, confinement, caller
+        self._handler, self._confinement, self._caller = handler, confinement, caller
+        self._guest_life = partial(guest, wires.Descriptors(wires.INCOMING, wires.OUTGOING))
         self._judge: _Judge | None = None
         self._guest: Child | None = None
 

@@ -18,6 +18,7 @@ from rl_train_slime.rewards.crossing.frames import MAX_MESSAGE_BYTES, Broken, Hu
 from rl_train_slime.rewards.crossing.referee import Habits
 from rl_train_slime.rewards.crossing.tests_side import TestsSide
 from rl_train_slime.rewards.crossing.values import BUILDERS
+from rl_train_slime.sandbox.wires import Descriptors
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)
 
@@ -37,7 +38,7 @@ values = st.recursive(
 def linked(function, habits=Habits()):  # noqa: B008
     """A stand-in for `function`, which runs behind real pipes."""
     (a, b), (c, d) = os.pipe(), os.pipe()
-    near, far, streams = Pipes(a, d), Pipes(c, b), (sys.stdout, sys.stderr)
+    near, far, streams = Pipes(Descriptors(a, d)), Pipes(Descriptors(c, b)), (sys.stdout, sys.stderr)
 
     def serve():
         with contextlib.suppress(HungUp):
@@ -158,7 +159,7 @@ def read_from(data):
     incoming, feed = os.pipe()
     os.write(feed, data)
     os.close(feed)
-    with contextlib.closing(Pipes(incoming, os.open(os.devnull, os.O_WRONLY))) as pipes:
+    with contextlib.closing(Pipes(Descriptors(incoming, os.open(os.devnull, os.O_WRONLY)))) as pipes:
         return TestsSide(pipes, Habits(), lambda _: None).loaded()
 
 

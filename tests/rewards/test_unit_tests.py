@@ -4,7 +4,7 @@ import pytest
 
 from rl_train_slime.errors import UserError
 from rl_train_slime.rewards import Status, check_ready
-from rl_train_slime.sandbox import BACKENDS, Limits
+from rl_train_slime.sandbox import NATIVE_BACKENDS, Limits
 
 ADD = "def add(a, b):\n    return a + b\n"
 WRONG = "def add(a, b):\n    return 0\n"
@@ -252,7 +252,7 @@ def test_functions_in_separate_blocks_all_reach_the_tests(grade):
     assert grade(one_test("assert add(one(), 1) == 2"), "def one(): return 1", ADD).reward == 1
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", NATIVE_BACKENDS)
 @pytest.mark.parametrize("reward", ["kodcode", "oci", "stdio"])
 def test_ready_here(reward, backend):
     if backend == "uid" and os.geteuid() != 0:

@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from rl_train_slime.sandbox import BACKENDS, Limits, Sandbox
+from rl_train_slime.sandbox import NATIVE_BACKENDS, Limits, Sandbox
 from rl_train_slime.sandbox.plain_source import IN_A_GUEST, IN_A_JUDGE
 
 
@@ -45,7 +45,7 @@ def in_guest(sandboxes):
     return runner(sandboxes, IN_A_GUEST)
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture(params=NATIVE_BACKENDS)
 def backend(request):
     if request.param == "uid" and os.geteuid() != 0:
         pytest.skip("the uid backend needs root")

@@ -1,5 +1,6 @@
 """The faults that show only when a row is graded. The training reward itself grades it, in the sandbox."""
 
+import json
 import re
 import time
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from rl_train_slime.data.rows import Row
 from rl_train_slime.rewards import Grader, Status, Verdict
 from rl_train_slime.rewards.contract import GraderFault
 from rl_train_slime.rewards.expectations import Expectations
-from rl_train_slime.rewards.harness.tally import INVALID_LABEL, NO_TESTS, NOT_COLLECTED, CollectionError
+from rl_train_slime.rewards.harness.tally import INVALID_LABEL, NEEDS_PYTEST, NO_TESTS, NOT_COLLECTED, CollectionError
 
 _MISSING_MODULE = re.compile(r"No module named '([^'.]+)")
 # Stand-ins for the answer's functions can cause any other error while the tests are collected.
@@ -32,7 +33,12 @@ class TestsProber:
     slow_seconds: float
 
     def findings(self, row: Row, expected: Expectations) -> Findings:
-        idle, findings = self._run(row, "pass"), Findings()
+        try:
+            idle, findings = self._run(row, "pass"), Findings()
+        except GraderFault as fault:
+            if (start := str(fault).find(NEEDS_PYTEST)) < 0:  # A server's refusal is quoted.
+                raise
+            return {Fault.NOT_COLLECTED: str(fault)[start:]}
         if idle.status == Status.PASSED:
             findings[Fault.EMPTY_PASSES] = "an empty answer gets the full reward"
         elif expected.names and (idle := self._run(row, _stand_ins(expected))).status == Status.PASSED:
@@ -45,8 +51,9 @@ class TestsProber:
         """A verdict tells of the first failure only, which hides an import in a later test."""
         if not expected.packages:
             return {}
-        imports = "".join(f"    import {name}\n" for name in sorted(expected.packages))
-        return _missing_package(self._run(replace(row, label=f"def test_imports():\n{imports}    assert True"), "pass"))
+        imports = "".join(f"import {name}\n" for name in sorted(expected.packages))
+        label = json.dumps({"functional": f"{imports}assert True"})
+        return _missing_package(self._run(replace(row, label=label), "pass"))
 
     def _of_reference(self, row: Row, idle: Verdict) -> Findings:
         verdicts, seconds = [], []

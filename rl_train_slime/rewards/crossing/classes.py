@@ -6,10 +6,12 @@ import sys
 import types
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from rl_train_slime.rewards.crossing.containers import SHAPES
-from rl_train_slime.rewards.crossing.values import FORMS
+from rl_train_slime.rewards.crossing.values import ARRAYS, FORMS
+from rl_train_slime.sandbox import IN_WASM
+
+if not IN_WASM:
+    import numpy as np
 
 
 def _special(words: str) -> frozenset[str]:
@@ -42,10 +44,10 @@ _PLAIN_VALUES: tuple[tuple[Any, Any], ...] = (
     (collections.deque, collections.deque),
     (bytearray | memoryview, bytes),
     (collections.UserString, str),
-    (np.ndarray, np.array),
+    *((kind, np.array) for kind in ARRAYS),
 )
 # ndarray is left out, since calling it shows whatever was in memory before.
-DATA_CLASSES = frozenset({*FORMS, *SHAPES, type(None), bool, float, str, object}) - {np.ndarray}
+DATA_CLASSES = frozenset({*FORMS, *SHAPES, type(None), bool, float, str, object}) - {*ARRAYS}
 OWN_MODULES = frozenset({"solution", "test_solution", "__main__"})
 
 

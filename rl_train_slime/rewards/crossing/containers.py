@@ -2,15 +2,21 @@
 
 import array
 import collections
-import ctypes
 import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
+from rl_train_slime.rewards.crossing.values import ARRAYS, describe_dtype, dtype_of
+from rl_train_slime.sandbox import IN_WASM
 
-from rl_train_slime.rewards.crossing.values import describe_dtype, dtype_of
+if not IN_WASM:
+    import ctypes
+
+    import numpy as np
+
+    _POINTER_BYTES = ctypes.sizeof(ctypes.c_void_p)
+    _memcmp = ctypes.PyDLL(None).memcmp
 
 
 class Shape(NamedTuple):
@@ -30,7 +36,7 @@ LONG_LIST = 64
 
 def is_unchanged(shape: Shape, before: Sequence[Any], container: Any) -> bool:
     """By identity, since 1 equals 1.0, and since an object's own `==` must not run here."""
-    if type(container) is list and len(container) == len(before) > LONG_LIST:
+    if type(container) is list and len(container) == len(before) > LONG_LIST and not IN_WASM:
         return _same_items(before, container)
     now = shape.read(container)
     if shape.is_buffer:
@@ -38,7 +44,7 @@ def is_unchanged(shape: Shape, before: Sequence[Any], container: Any) -> bool:
     return len(before) == len(now) and all(map(operator.is_, before, now))
 
 
-def _items_of(items: Sequence[Any]) -> ctypes.c_void_p:
+def _items_of(items: Sequence[Any]) -> "ctypes.c_void_p":
     """A list ends with the address of its items and their capacity."""
     return ctypes.c_void_p.from_address(id(items) + list.__basicsize__ - 2 * _POINTER_BYTES)
 
@@ -46,10 +52,6 @@ def _items_of(items: Sequence[Any]) -> ctypes.c_void_p:
 def _same_items(one: Sequence[Any], other: Sequence[Any]) -> bool:
     """For two lists of one length. Comparing their pointers as bytes is a hundred times quicker than a loop."""
     return bool(_memcmp(_items_of(one), _items_of(other), ctypes.c_size_t(len(one) * _POINTER_BYTES)) == 0)
-
-
-_POINTER_BYTES = ctypes.sizeof(ctypes.c_void_p)
-_memcmp = ctypes.PyDLL(None).memcmp
 
 
 def _read_mapping(mapping: Any) -> list[Any]:
@@ -128,15 +130,16 @@ SHAPES: dict[type, Shape] = {
         lambda numbers: [numbers.typecode],
         is_buffer=True,
     ),
-    np.ndarray: Shape(
-        "ndarray",
-        lambda dtype, *shape: np.zeros(shape, dtype_of(dtype)),
-        lambda values: [values.tobytes()],
-        _fill_ndarray,
-        lambda values: [describe_dtype(values.dtype), *values.shape],
-        is_buffer=True,
-    ),
 }
+_NDARRAY = Shape(
+    "ndarray",
+    lambda dtype, *shape: np.zeros(shape, dtype_of(dtype)),
+    lambda values: [values.tobytes()],
+    _fill_ndarray,
+    lambda values: [describe_dtype(values.dtype), *values.shape],
+    is_buffer=True,
+)
+SHAPES |= dict.fromkeys(ARRAYS, _NDARRAY)
 _OBJECT_NDARRAY = Shape(
     "objects",
     lambda *shape: np.empty(shape, object),
@@ -148,4 +151,5 @@ BY_TAG = {shape.tag: shape for shape in (*SHAPES.values(), _OBJECT_NDARRAY)}
 
 
 def shape_of(container: Any) -> Shape:
-    return _OBJECT_NDARRAY if type(container) is np.ndarray and container.dtype.hasobject else SHAPES[type(container)]
+    shape = SHAPES[type(container)]
+    return _OBJECT_NDARRAY if shape is _NDARRAY and container.dtype.hasobject else shape

@@ -1,15 +1,15 @@
-"""Messages on a pair of pipes: four bytes of length, then JSON."""
+"""Messages on a wire: four bytes of length, then JSON."""
 
 import json
-import os
 from typing import Any
+
+from rl_train_slime.sandbox.contract import Wire
 
 MAX_MESSAGE_BYTES = 64 << 20
 _HEADER_BYTES = 4
 _FIRST_READ_BYTES = 4000
 
-# Bound now, since the answer may patch these modules for reasons of its own.
-_read, _write = os.read, os.write
+# Bound now, since the answer may patch this module for reasons of its own.
 _encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
 _decode = json.JSONDecoder().raw_decode
 
@@ -22,24 +22,27 @@ class HungUp(Broken):
     """The far side has closed its pipe, most likely by ending."""
 
 
+def framed(payload: bytes) -> bytes:
+    if len(payload) > MAX_MESSAGE_BYTES:
+        raise Broken(f"a value of more than {MAX_MESSAGE_BYTES >> 20} MiB had to cross")
+    return len(payload).to_bytes(_HEADER_BYTES) + payload
+
+
 class Pipes:
     """The two sides take turns, so a pipe never holds more than one message."""
 
-    def __init__(self, incoming: int, outgoing: int) -> None:
-        self._incoming, self._outgoing = incoming, outgoing
+    def __init__(self, wire: Wire) -> None:
+        self._wire = wire
         self.bytes_sent = 0
 
     def send(self, message: Any) -> None:
         self.send_bytes(_encode(message).encode("utf-8", "surrogatepass"))
 
     def send_bytes(self, payload: bytes) -> None:
-        if len(payload) > MAX_MESSAGE_BYTES:
-            raise Broken(f"a value of more than {MAX_MESSAGE_BYTES >> 20} MiB had to cross")
-        unsent = memoryview(len(payload).to_bytes(_HEADER_BYTES) + payload)
-        self.bytes_sent += len(unsent)
+        frame = framed(payload)
+        self.bytes_sent += len(frame)
         try:
-            while unsent:
-                unsent = unsent[_write(self._outgoing, unsent) :]
+            self._wire.write(frame)
         except OSError:
             raise HungUp from None
 
@@ -71,10 +74,9 @@ class Pipes:
         return b"".join(parts)
 
     def close(self) -> None:
-        os.close(self._incoming)
-        os.close(self._outgoing)
+        self._wire.close()
 
     def _some(self, limit: int) -> bytes:
-        if chunk := _read(self._incoming, limit):
+        if chunk := self._wire.read(limit):
             return chunk
         raise HungUp

@@ -4,9 +4,12 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-
 from rl_train_slime.rewards.crossing.classes import IMMUTABLE_BASES, SPECIAL_ATTRIBUTES, SPECIAL_METHODS, Description
+from rl_train_slime.rewards.crossing.values import ARRAYS
+from rl_train_slime.sandbox import IN_WASM
+
+if not IN_WASM:
+    import numpy as np
 
 
 class Far(Protocol):
@@ -111,7 +114,7 @@ def make_mirror(far: Far, description: Description, bases: Sequence[type], kin: 
     members = _COMMON | {name: _FORWARDED[name] for name in description.special_methods}
     if description.has_plain_value:
         members |= {name: _FORWARDED[name] for name in ("__eq__", "__ne__", "__hash__")}
-    if np.ndarray in kin:
+    if any(kind in kin for kind in ARRAYS):
         members["__array__"] = _as_array
     real = [base for base in kin if base in IMMUTABLE_BASES or issubclass(base, BaseException)]
     if any(base in IMMUTABLE_BASES for base in real):

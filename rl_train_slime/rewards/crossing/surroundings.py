@@ -6,7 +6,10 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-import numpy as np
+from rl_train_slime.sandbox import IN_WASM
+
+if not IN_WASM:
+    import numpy as np
 
 
 class _Setting(NamedTuple):
@@ -43,7 +46,7 @@ SETTING_BEHIND = {
 
 class Surroundings:
     def __init__(self, names: Iterable[str]) -> None:
-        self._seen = {name: _SETTINGS[name].read() for name in names}
+        self._seen = {name: _SETTINGS[name].read() for name in names if not (IN_WASM and name == "numpy.random")}
 
     def changes(self) -> dict[str, Any]:
         now = {name: _SETTINGS[name].read() for name in self._seen}

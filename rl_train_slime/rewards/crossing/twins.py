@@ -6,11 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rl_train_slime.rewards.crossing.containers import BY_TAG, LONG_LIST, Shape, is_unchanged, shape_of
+from rl_train_slime.sandbox import IN_WASM
 
 _MAX_WEIGHT = 10_000
 """Items that every message may be made to look through."""
 _WEIGHT_OF_A_CONTAINER = 20
-_BYTES_AN_ITEM, _POINTERS_AN_ITEM = 200, 150
+_BYTES_AN_ITEM = 200
+_POINTERS_AN_ITEM = 15 if IN_WASM else 150  # There they cannot be compared as bytes.
 _WORTH_KEEPING = 1000
 """A longer list stays a twin even if one side lets it go, since tests often pass or read the same one again."""
 _MAX_RESENT = 2_000_000

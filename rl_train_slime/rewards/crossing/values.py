@@ -14,7 +14,13 @@ import zoneinfo
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
+from rl_train_slime.sandbox import IN_WASM
+
+if not IN_WASM:
+    import numpy as np
+
+ARRAYS: tuple[type, ...] = () if IN_WASM else (np.ndarray,)
+"""numpy's array class, where there is a numpy."""
 
 
 class Form(NamedTuple):
@@ -75,15 +81,23 @@ _NUMPY_SCALAR = Form(
     lambda dtype, data: np.frombuffer(bytes.__bytes__(data), dtype_of(dtype))[0],
 )
 _WRITTEN_AS_TEXT: tuple[type, ...] = (
-    *(decimal.Decimal, uuid.UUID, pathlib.PosixPath, pathlib.PurePosixPath, pathlib.PureWindowsPath, np.str_),
+    *(decimal.Decimal, uuid.UUID, pathlib.PosixPath, pathlib.PurePosixPath, pathlib.PureWindowsPath),
     *(ipaddress.IPv4Address, ipaddress.IPv6Address, ipaddress.IPv4Network, ipaddress.IPv6Network, zoneinfo.ZoneInfo),
 )
 
+
+def _numpy_forms() -> dict[type, Form]:
+    return {
+        **dict.fromkeys(set(np.sctypeDict.values()) - {np.object_}, _NUMPY_SCALAR),
+        **{type(np.dtype(kind)): Form("dtype", _dtype_parts, _dtype) for kind in np.sctypeDict.values()},
+        np.str_: _as_text(np.str_),
+        np.bytes_: Form("bytes_", lambda data: [bytes(data)], lambda data: np.bytes_(bytes.__bytes__(data))),
+    }
+
+
 FORMS: dict[type, Form] = {
-    **dict.fromkeys(set(np.sctypeDict.values()) - {np.object_}, _NUMPY_SCALAR),
+    **({} if IN_WASM else _numpy_forms()),
     **{kind: _as_text(kind) for kind in _WRITTEN_AS_TEXT},
-    **{type(np.dtype(kind)): Form("dtype", _dtype_parts, _dtype) for kind in np.sctypeDict.values()},
-    np.bytes_: Form("bytes_", lambda data: [bytes(data)], lambda data: np.bytes_(bytes.__bytes__(data))),
     int: Form("int", lambda number: [hex(number)], lambda text: int(text, 16)),  # Python limits decimal digits.
     bytes: Form("bytes", lambda data: [to_text(data)], from_text),
     complex: Form("complex", lambda number: [number.real, number.imag], complex),

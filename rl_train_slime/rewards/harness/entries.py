@@ -1,5 +1,6 @@
 """What the fork servers serve. A job is a prompt and an answer's blocks, and its text is the label."""
 
+import ast
 import functools
 import gc
 from collections.abc import Callable
@@ -8,23 +9,30 @@ from typing import Any
 from rl_train_slime.rewards.harness import guest, warm_up
 from rl_train_slime.rewards.harness.assert_script import AssertScript
 from rl_train_slime.rewards.harness.case_lists import looks_like_cases, read_cases
-from rl_train_slime.rewards.harness.label_forms import unwrapped
+from rl_train_slime.rewards.harness.label_forms import is_pytest_file, unwrapped
 from rl_train_slime.rewards.harness.program import UNPARSABLE
-from rl_train_slime.rewards.harness.python_tests import PythonTests
+from rl_train_slime.rewards.harness.python_tests import PythonTests, Suite
 from rl_train_slime.rewards.harness.stdio import problem_of
-from rl_train_slime.rewards.harness.tally import INVALID_LABEL, Problem, Tally, describe
-from rl_train_slime.sandbox import Host, Serve
+from rl_train_slime.rewards.harness.tally import INVALID_LABEL, NEEDS_PYTEST, Problem, Tally, describe
+from rl_train_slime.sandbox import IN_WASM, Host, Serve
 
 _PREPARED_LABELS = 64  # A trainer's answers arrive one at a time, with their groups interleaved.
 
 
+class _NeedsPytest(Exception):
+    pass
+
+
 class _Judge:
     def __init__(self, prepare: Callable[[str], Problem]) -> None:
-        self._prepare = functools.lru_cache(_PREPARED_LABELS)(lambda label: prepare(unwrapped(label)))
+        self._prepare = functools.lru_cache(_PREPARED_LABELS)(prepare)
 
     def __call__(self, job: dict[str, Any], host: Host) -> None:
         try:
             problem = self._prepare(host.text())
+        except _NeedsPytest:
+            host.send(NEEDS_PYTEST)
+            return
         except (*UNPARSABLE, TypeError) as error:
             host.send(vars(Tally(0, 0, f"{INVALID_LABEL}: {describe(error)}")))
             return
@@ -40,20 +48,49 @@ def _serve(serve: Serve, prepare: Callable[[str], Problem], example: str) -> Non
 
 
 def asserts(serve: Serve) -> None:
-    _serve(serve, lambda label: PythonTests(AssertScript(label)), warm_up.TESTS)
+    _serve(serve, _script, warm_up.TESTS)
 
 
 def cases(serve: Serve) -> None:
-    _serve(serve, lambda label: problem_of(read_cases(label)), warm_up.CASES)
+    _serve(serve, _cases, warm_up.CASES)
 
 
 def pytest_files_or_cases(serve: Serve) -> None:
+    """Pytest files, asserts or cases, as each label shows."""
+    if IN_WASM:
+        _serve(serve, functools.partial(_any_tests, None), warm_up.CASES)
     from rl_train_slime.rewards.harness.pytest_file import PytestFile, Runner, in_a_session
 
     def serve_with(runner: Runner) -> None:
-        def prepare(label: str) -> Problem:
-            return problem_of(read_cases(label)) if looks_like_cases(label) else PythonTests(PytestFile(runner, label))
-
-        _serve(serve, prepare, warm_up.TESTS)
+        _serve(serve, functools.partial(_any_tests, functools.partial(PytestFile, runner)), warm_up.TESTS)
 
     in_a_session(serve_with)
+
+
+def _any_tests(pytest_file: Callable[[str], Suite] | None, label: str) -> Problem:
+    source = unwrapped(label)
+    if looks_like_cases(source):
+        return _cases(source)
+    if pytest_file and (is_pytest_file(label) or "assert" not in source):
+        return PythonTests(pytest_file(source))
+    if is_pytest_file(label):
+        raise _NeedsPytest
+    return _script(source)
+
+
+def _cases(label: str) -> Problem:
+    return problem_of(read_cases(unwrapped(label)))
+
+
+def _script(label: str) -> Problem:
+    script = AssertScript(unwrapped(label))
+    if IN_WASM and "pytest" in script.source and any(map(_names_pytest, ast.walk(script.tree))):
+        raise _NeedsPytest
+    return PythonTests(script)
+
+
+def _names_pytest(node: ast.AST) -> bool:
+    match node:
+        case ast.Name(id="pytest") | ast.alias(name="pytest") | ast.ImportFrom(module="pytest"):
+            return True
+    return False

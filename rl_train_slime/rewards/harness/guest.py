@@ -5,7 +5,6 @@ import contextlib
 import gc
 import importlib
 import marshal
-import os
 import sys
 import threading
 from collections.abc import Sequence
@@ -17,8 +16,8 @@ from rl_train_slime.rewards.crossing.answer_side import AnswerSide
 from rl_train_slime.rewards.crossing.frames import HungUp, Pipes
 from rl_train_slime.rewards.crossing.referee import Habits
 from rl_train_slime.rewards.harness.names import SOLUTION
+from rl_train_slime.sandbox.contract import SAID_BYTES, Wire
 
-INCOMING, OUTGOING = 3, 4
 OUT_OF_MEMORY = 86
 """The exit status of a program that ran out of it."""
 
@@ -26,6 +25,8 @@ OUT_OF_MEMORY = 86
 _CONVENIENCES = ("typing", "collections", "functools", "itertools", "heapq", "bisect", "math")
 _CONVENIENT_MODULES = ("operator", "random", "re", "string", "sys")
 _SHADOWING_BUILTINS = {"pow"}
+
+_scripts_wire: Wire
 
 
 def as_module(code: Sequence[CodeType], names: Sequence[str], habits: Habits, *, conveniences: bool) -> bytes:
@@ -38,16 +39,13 @@ def as_script(code: Sequence[CodeType]) -> bytes:
     return marshal.dumps((tuple(code), None, False, (), False))
 
 
-def main() -> int:
-    return obey(Pipes(INCOMING, OUTGOING))
-
-
-def obey(pipes: Pipes) -> int:
+def main(wire: Wire) -> int:
+    pipes = Pipes(wire)
     code, names, keep_identity, settings, conveniences = marshal.loads(pipes.receive_bytes())
     if names is None or conveniences:
         sys.set_int_max_str_digits(0)  # Contest problems are older than this limit, and some print longer numbers.
     if names is None:
-        return _run_script(code)
+        return _run_script(code, wire)
     with contextlib.suppress(HungUp):
         link = AnswerSide(pipes, keep_identity=keep_identity, settings=settings)
         link.serve(partial(_load, code, names, conveniences))
@@ -74,8 +72,15 @@ def _load(code: Sequence[CodeType], names: Sequence[str], conveniences: bool) ->
     return (module if SOLUTION in names else None), found, *(space[name] for name in found)
 
 
-def _run_script(code: Sequence[CodeType]) -> int:
-    os.close(INCOMING)
+def say(words: bytes) -> None:
+    """From a script, to its judge."""
+    _scripts_wire.write(words)
+
+
+def _run_script(code: Sequence[CodeType], wire: Wire) -> int:
+    global _scripts_wire
+    _scripts_wire = wire
+    wire.stop_reading()
     sys.stdin = sys.__stdin__ = open(0, encoding="utf-8", closefd=False)  # type: ignore[misc]  # noqa: SIM115
     sys.stdout = sys.__stdout__ = open(1, "w", encoding="utf-8", closefd=False)  # type: ignore[misc]  # noqa: SIM115
     space, failures = vars(new_module("__main__")), []
@@ -93,7 +98,7 @@ def _status_of(error: BaseException | None) -> int:
     if isinstance(error, SystemExit):
         return 0 if error.code in (None, 0) else 1
     with contextlib.suppress(Exception):
-        os.write(OUTGOING, f"{type(error).__name__}: {error}".encode(errors="replace")[:200])
+        say(f"{type(error).__name__}: {error}".encode(errors="replace")[:SAID_BYTES])
     return OUT_OF_MEMORY if isinstance(error, MemoryError) else 1
 
 

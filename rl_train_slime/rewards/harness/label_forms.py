@@ -6,15 +6,27 @@ import textwrap
 
 _KINDS = ("pytest", "functional")
 _NAMES_A_KIND = re.compile(rf'\s*\{{.*?"(?:{"|".join(_KINDS)})"\s*:', re.DOTALL)
+_DEFINES_A_TEST = re.compile(r"^[ \t]*(?:async +)?def +test", re.MULTILINE)
 
 
 def unwrapped(label: str) -> str:
     """The source in code-r1's `{"pytest": source}`. Any other label is left as it is."""
+    return _kind_and_source(label)[1]
+
+
+def is_pytest_file(label: str) -> bool:
+    """Its wrapping says so, or it has none and defines tests."""
+    kind, source = _kind_and_source(label)
+    return kind == "pytest" if kind else bool(_DEFINES_A_TEST.search(source))
+
+
+def _kind_and_source(label: str) -> tuple[str | None, str]:
     try:
         kinds = json.loads(label) if _NAMES_A_KIND.match(label) else {}
     except ValueError:
-        return label
-    return next((kinds[kind] for kind in _KINDS if kinds.get(kind) and isinstance(kinds[kind], str)), label)
+        return None, label
+    found = ((kind, kinds[kind]) for kind in _KINDS if kinds.get(kind) and isinstance(kinds[kind], str))
+    return next(found, (None, label))
 
 
 def script_of(label: str) -> str:

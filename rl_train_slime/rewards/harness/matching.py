@@ -5,9 +5,11 @@ import math
 import re
 from typing import Any
 
-import numpy as np
-
 from rl_train_slime.rewards.crossing.stand_ins import is_stand_in
+from rl_train_slime.sandbox import IN_WASM
+
+if not IN_WASM:
+    import numpy as np
 
 TOLERANCE = 1e-6
 """Relative or absolute, whichever is wider, as most contests have it."""
@@ -30,7 +32,7 @@ def text_difference(printed: str, expected: str) -> str | None:
 
 def is_same_value(result: Any, expected: Any) -> bool:
     """`expected` came from JSON, which has no tuples, and only text for keys."""
-    if type(result) is np.ndarray or issubclass(type(result), np.generic):
+    if not IN_WASM and (type(result) is np.ndarray or issubclass(type(result), np.generic)):
         result = result.tolist()
     if isinstance(expected, list | tuple):
         is_sequence = isinstance(result, list | tuple | collections.deque)

@@ -1,6 +1,5 @@
 """The answer in a process of its own, as the tests' process sees it."""
 
-import os
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -51,7 +50,7 @@ def with_remote_answer(
         code = program.compile()
     except UNPARSABLE as error:
         return Tally(0, total, f"the answer did not load: {describe(error)}")
-    pipes = _start(host)
+    pipes = Pipes(host.talk_to_guest())
     link = TestsSide(pipes, habits, host.allow)
     try:
         tally = _run(run_tests, link, guest.as_module(code, names, habits, conveniences=conveniences), total)
@@ -67,12 +66,6 @@ def with_remote_answer(
         return replace(tally, detail=f"{tally.detail}; {_PARTED}") if is_in_doubt else tally
     cause = describe_status(host.wait_for_guest()) if isinstance(failure, HungUp) else f"broke off: {failure}"
     return Tally(0, max(total, tally.total), f"the answer {cause}")
-
-
-def _start(host: Host) -> Pipes:
-    (theirs_in, ours_out), (ours_in, theirs_out) = os.pipe(), os.pipe()
-    host.start_guest({guest.INCOMING: theirs_in, guest.OUTGOING: theirs_out})
-    return Pipes(ours_in, ours_out)
 
 
 def _run(run_tests: Callable[[RemoteAnswer], Tally], link: TestsSide, instructions: bytes, total: int) -> Tally:

@@ -2,12 +2,10 @@
 
 import contextlib
 import copy
-import os
-import select
 from functools import partial
 from typing import Any
 
-from rl_train_slime.rewards.crossing.frames import HungUp, Pipes
+from rl_train_slime.rewards.crossing.frames import framed
 from rl_train_slime.rewards.harness import guest
 from rl_train_slime.rewards.harness.case_lists import Cases, read_json
 from rl_train_slime.rewards.harness.matching import is_same_value, text_difference
@@ -17,7 +15,6 @@ from rl_train_slime.rewards.harness.tally import Tally, describe
 from rl_train_slime.sandbox import Host, describe_status
 
 _SPARE_OUTPUT_BYTES = 8 << 20  # Beyond twice what is expected.
-_CHUNK_BYTES = 1 << 16
 _HOLDER = "Solution"  # LeetCode's starter code makes the function a method of this class.
 _SECONDS_A_CASE, _SECONDS_A_BYTE = 1e-3, 50e-9  # What feeding and checking costs the tests' process.
 
@@ -37,7 +34,7 @@ class Programs:
 
     def grade(self, prompt: str, blocks: list[str], host: Host) -> Tally:
         try:
-            instructions = guest.as_script(choose_script(blocks).compile())
+            instructions = framed(guest.as_script(choose_script(blocks).compile()))
         except UNPARSABLE as error:
             return Tally(0, self.total, f"the answer did not load: {describe(error)}")
         failures = [_failure(instructions, given, expected, host) for given, expected in self._cases]
@@ -51,48 +48,14 @@ def _text(value: Any) -> str:
 
 def _failure(instructions: bytes, given: bytes, expected: str, host: Host) -> str | None:
     host.allow(_SECONDS_A_CASE + _SECONDS_A_BYTE * len(expected))
-    (stdin, feed), (printed, stdout), (orders_in, orders), (excuse, excuse_out) = (os.pipe() for _ in range(4))
-    host.start_guest({0: stdin, 1: stdout, guest.INCOMING: orders_in, guest.OUTGOING: excuse_out})
-    try:
-        with contextlib.suppress(HungUp):  # Its status will say why.
-            Pipes(excuse, orders).send_bytes(instructions)
-        output = _converse(feed, given, printed, limit=2 * len(expected) + _SPARE_OUTPUT_BYTES)
-        if output is None:
-            return "printed far too much"
-        status = host.wait_for_guest()
-        if status == guest.OUT_OF_MEMORY:
-            raise MemoryError
-        if status:
-            return os.read(excuse, 200).decode(errors="replace").partition("\n")[0] or describe_status(status)
-        return text_difference(output.decode(errors="replace"), expected)
-    finally:
-        for descriptor in (printed, orders, excuse):
-            os.close(descriptor)
-
-
-def _converse(feed: int, given: bytes, printed: int, limit: int) -> bytearray | None:
-    """Write and read at once, or each side could wait for the other. Closes `feed`. None past the limit."""
-    os.set_blocking(feed, False)
-    unsent, output, feeding, reading = memoryview(given), bytearray(), [feed], [printed]
-    try:
-        while reading or feeding:
-            readable, writable, _ = select.select(reading, feeding, [])
-            if writable:
-                try:
-                    unsent = unsent[os.write(feed, unsent[:_CHUNK_BYTES]) :]
-                except BrokenPipeError:  # A program need not read all of its input.
-                    unsent = unsent[:0]
-                if not unsent:
-                    os.close(feeding.pop())
-            if readable:
-                output += (chunk := os.read(printed, _CHUNK_BYTES))
-                reading = reading if chunk else []
-                if len(output) > limit:
-                    return None
-        return output
-    finally:
-        if feeding:
-            os.close(feed)
+    ran = host.run_guest(instructions, given, 2 * len(expected) + _SPARE_OUTPUT_BYTES)
+    if ran is None:
+        return "printed far too much"
+    if ran.status == guest.OUT_OF_MEMORY:
+        raise MemoryError
+    if ran.status:
+        return ran.said.decode(errors="replace").partition("\n")[0] or describe_status(ran.status)
+    return text_difference(ran.printed.decode(errors="replace"), expected)
 
 
 class Calls:

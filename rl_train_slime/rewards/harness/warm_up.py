@@ -3,23 +3,23 @@
 import atexit
 import importlib
 import sys
-import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
-from rl_train_slime.rewards.crossing.frames import Pipes
 from rl_train_slime.rewards.harness import guest
 from rl_train_slime.rewards.harness.names import SOLUTION
 from rl_train_slime.rewards.harness.tally import Problem
-from rl_train_slime.sandbox import SandboxFault
+from rl_train_slime.sandbox import IN_WASM, SandboxFault
 
 # Importing any of them costs more than grading a whole answer. numpy is loaded with the harness itself.
 _PRELOADED = (
     *("bisect", "cmath", "collections", "copy", "dataclasses", "enum", "functools", "heapq", "itertools", "math"),
-    *("numpy.linalg", "numpy.random", "queue", "random", "statistics", "string", "time", "typing", "unittest"),
+    *("queue", "random", "statistics", "string", "time", "typing", "unittest"),
+    *(() if IN_WASM else ("numpy.linalg", "numpy.random")),
 )
 _ROUNDS = 12  # Python adapts a function's code after about eight calls.
 _OWN_FRAMES = 20
+_RECURSION_LIMIT = sys.getrecursionlimit()
 
 ANSWER = """
 from typing import List
@@ -49,13 +49,38 @@ CASES = '{"fn_name": "pairs", "inputs": [[[1]], [[2]], [[3]], [[]]], "outputs": 
 _PASSES = 3
 
 
-class _InThisProcess:
-    """A host whose guest is a thread. It only ever runs the code above."""
+class _Recorded:
+    """A wire on which everything that will ever arrive is there already."""
 
-    def start_guest(self, descriptors: Mapping[int, int]) -> None:
-        self.pipes = Pipes(descriptors[guest.INCOMING], descriptors[guest.OUTGOING])
-        self.thread = threading.Thread(target=guest.obey, args=[self.pipes])
-        self.thread.start()
+    def __init__(self, messages: list[bytes]) -> None:
+        self._unread, self.written = iter(messages), b""
+
+    def read(self, limit: int) -> bytes:
+        return next(self._unread, b"")
+
+    def write(self, data: bytes) -> None:
+        self.written = data
+
+
+class _InThisProcess:
+    """A host and its wire, only ever for the code above. WASM has no threads, so each turn replays the guest's life."""
+
+    def __init__(self) -> None:
+        self._sent: list[bytes] = []
+
+    def talk_to_guest(self) -> "_InThisProcess":
+        return self
+
+    def write(self, data: bytes) -> None:
+        self._sent.append(data)
+
+    def read(self, limit: int) -> bytes:
+        far_end: Any = _Recorded(self._sent)
+        guest.main(far_end)
+        return bytes(far_end.written)
+
+    def close(self) -> None:
+        pass
 
     def allow(self, seconds: float) -> None:
         pass
@@ -71,8 +96,6 @@ def warm_up(prepare: Callable[[str], Problem], label: str) -> None:
     for _ in range(_ROUNDS):
         host: Any = _InThisProcess()
         tally = prepare(label).grade("", [ANSWER], host)
-        host.thread.join()
-        host.pipes.close()
         if tally.passed != _PASSES:
             raise SandboxFault(f"the harness does not work with this Python and pytest: {tally.detail}")
     sys.stdout, sys.stderr, sys.modules["__main__"] = kept
@@ -85,6 +108,6 @@ def _look_like_a_new_interpreter() -> None:
     depth, frame = _OWN_FRAMES, sys._getframe()
     while frame.f_back:
         depth, frame = depth + 1, frame.f_back
-    sys.setrecursionlimit(sys.getrecursionlimit() + depth)
+    sys.setrecursionlimit(_RECURSION_LIMIT + depth)
     sys.argv = [f"{SOLUTION}.py"]
     atexit._clear()

@@ -76,6 +76,7 @@ class Grade:
     def __init__(self, name: str, local: Reward, limits: Limits, environment: Mapping[str, str]) -> None:
         self._name, self._local = name, local
         self._limits = {"cpu_seconds": limits.cpu_seconds, "memory_mb": limits.memory_mb, "backend": limits.backend}
+        self._limits |= {"fuel": limits.fuel} if limits.fuel else {}
         self.urls = addresses.exec_urls(environment)
         self.timeout_seconds = 600 + 5 * limits.job_seconds  # It may queue behind answers that use all of their time.
         self.trivial = replace(_TRIVIAL, label=(Stdio if isinstance(local, Stdio) else KodCode).trivial_label)

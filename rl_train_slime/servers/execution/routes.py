@@ -43,6 +43,7 @@ class Limits(Strict):
     cpu_seconds: float = Field(default=sandbox.Limits.cpu_seconds, gt=0)
     memory_mb: int = Field(default=sandbox.Limits.memory_mb, gt=0)
     backend: Literal[sandbox.BACKENDS] = Field(default=sandbox.Limits.backend)  # type: ignore[valid-type]
+    fuel: int | None = Field(default=None, gt=0, lt=2**63)
 
 
 class Submission(Strict):

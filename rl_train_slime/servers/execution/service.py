@@ -5,7 +5,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -17,7 +17,7 @@ from rl_train_slime.rewards.contract import Reward
 from rl_train_slime.rewards.cores import available_cores
 from rl_train_slime.rewards.thinking import verdict_if_unfinished
 from rl_train_slime.rewards.workers import Workers
-from rl_train_slime.sandbox import BACKENDS, Ending, Limits, Sandbox, SandboxFault
+from rl_train_slime.sandbox import BACKENDS, WASM, Ending, Limits, Sandbox, SandboxFault
 from rl_train_slime.servers.execution.whole_program import ENTRY
 from rl_train_slime.servers.gate import Refused
 from rl_train_slime.servers.settings import ExecSettings
@@ -79,10 +79,13 @@ class Execution:
             if getattr(asked, name) > getattr(most, name):
                 limit = f"This server allows at most {getattr(most, name):g}"
                 raise Refused(422, f"limits.{name}: {limit}. Ask for less, or start it with a higher {variable}.")
+        if (most.backend == WASM) != (asked.backend == WASM):  # The two have different modules, so verdicts differ.
+            other = f"This server has '{most.backend}', which cannot stand in for '{asked.backend}'"
+            raise Refused(422, f"limits.backend: {other}. Set sandbox.backend to that, or change its EXEC_BACKEND.")
         if BACKENDS.index(most.backend) > BACKENDS.index(asked.backend):
             weaker = f"This server has only the weaker '{most.backend}'"
             raise Refused(422, f"limits.backend: {weaker}. Set sandbox.backend to that, or change its EXEC_BACKEND.")
-        return Limits(asked.cpu_seconds, asked.memory_mb, most.backend)
+        return replace(asked, backend=most.backend)
 
     async def _on_a_worker(self, group: Hashable, work: Callable[[], Result]) -> Result:
         future, held = Future[Result](), [work]

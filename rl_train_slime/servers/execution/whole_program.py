@@ -31,16 +31,11 @@ def _judge(job: None, host: Host) -> None:
         host.send(False)
         return
     word = os.urandom(16).hex().encode()
-    epilogue = compile(f"__import__('posix').write({guest.OUTGOING}, {word!r})", "<end>", "exec")
-    (orders_in, orders), (heard, said) = os.pipe(), os.pipe()
-    host.start_guest({guest.INCOMING: orders_in, guest.OUTGOING: said})
-    try:
+    epilogue = compile(f"__import__('sys').modules[{guest.__name__!r}].say({word!r})", "<end>", "exec")
+    with contextlib.closing(host.talk_to_guest()) as wire:
         with contextlib.suppress(HungUp):
-            Pipes(heard, orders).send_bytes(guest.as_script([program, epilogue]))
-        host.send(host.wait_for_guest() == 0 and os.read(heard, len(word)) == word)
-    finally:
-        os.close(orders)
-        os.close(heard)
+            Pipes(wire).send_bytes(guest.as_script([program, epilogue]))
+        host.send(host.wait_for_guest() == 0 and wire.read(len(word)) == word)
 
 
 def _compile(source: str) -> CodeType:
