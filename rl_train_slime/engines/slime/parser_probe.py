@@ -11,6 +11,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 
+class Word(str):
+    """One place on the command line. Two parsers may each skip a 0.5 that the other reads, and neither is ignored."""
+
+
 def describe(action: argparse.Action) -> dict[str, Any]:
     names = [option.removeprefix("--") for option in action.option_strings if option.startswith("--")]
     entry: dict[str, Any] = {"names": names}
@@ -30,14 +34,15 @@ def complain(parser: argparse.ArgumentParser, message: str) -> NoReturn:
 def probe() -> dict[str, Any]:
     """slime runs several parsers that each skip what they do not know, so we watch all of them."""
     flags: dict[str, dict[str, Any]] = {}
-    leftovers: list[list[str]] = []
+    leftovers: list[set[int]] = []
+    sys.argv[1:] = words = [Word(word) for word in sys.argv[1:]]
     parse_known_args = argparse.ArgumentParser.parse_known_args
 
     def watched(parser: argparse.ArgumentParser, *args: Any, **kwargs: Any) -> Any:
         entries = (describe(action) for action in parser._actions if action.dest != "help")
         flags.update({entry["names"][0]: entry for entry in entries if entry["names"]})
         namespace, unknown = parse_known_args(parser, *args, **kwargs)
-        leftovers.append(unknown)
+        leftovers.append(set(map(id, unknown)))
         return namespace, unknown
 
     from slime.utils.arguments import parse_args
@@ -47,7 +52,7 @@ def probe() -> dict[str, Any]:
     report: dict[str, Any] = {"error": None, "parsed": {}, "ignored": []}
     try:
         report["parsed"] = vars(parse_args())
-        report["ignored"] = [word for word in leftovers[0] if all(word in unknown for unknown in leftovers)]
+        report["ignored"] = [word for word in words if all(id(word) in unknown for unknown in leftovers)]
     except (Exception, SystemExit) as error:
         # Many of slime's and Megatron's asserts have no message, and then their line says the most.
         report["error"] = f"{type(error).__name__}: {str(error) or traceback.extract_tb(error.__traceback__)[-1].line}"
