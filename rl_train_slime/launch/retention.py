@@ -70,7 +70,7 @@ class Pruner:
 def _move(save: Save, parent: Path) -> None:
     target = parent / save.folder.name
     shutil.rmtree(target, ignore_errors=True)
-    target.mkdir(parents=True)
-    for path in save.paths:
-        if path.exists():
-            path.rename(target / path.name)
+    for path in filter(Path.exists, save.paths):
+        moved = target / path.relative_to(save.folder.parent)  # A critic's folder has the same name as the policy's.
+        moved.parent.mkdir(parents=True, exist_ok=True)
+        path.rename(moved)

@@ -5,6 +5,7 @@ from rl_train_slime.runs import RunDir
 
 # slime's own tests allow this much. More means that Megatron and SGLang are not running the same model.
 MAX_LOGPROB_GAP = 0.1
+MUST_BE_FINITE = ("grad_norm", "logprob_gap", "critic_grad_norm", "value_loss")
 
 
 def verdict(run: RunDir) -> str:
@@ -13,8 +14,8 @@ def verdict(run: RunDir) -> str:
     rows = [row for row in run.metrics() if "logprob_gap" in row]
     if not rows:
         return "The rehearsal ran to its end. The trainer reported no log-prob gap to check."
-    if any(row["logprob_gap"] is None or row["grad_norm"] is None for row in rows):
-        raise UserError(f"The rehearsal ran, but its gradient or log-probs were not finite. See {run.log_file}")
+    if broken := [key for key in MUST_BE_FINITE if any(row.get(key, 0) is None for row in rows)]:
+        raise UserError(f"The rehearsal ran, but its {' and '.join(broken)} were not finite. See {run.log_file}")
     gap, gradient = (max(row[key] for row in rows) for key in ("logprob_gap", "grad_norm"))
     if gap > MAX_LOGPROB_GAP:
         raise UserError(

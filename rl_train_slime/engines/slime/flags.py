@@ -6,6 +6,7 @@ from dataclasses import replace
 from rl_train_slime.engines.slime import exclusion, trainer_hooks
 from rl_train_slime.engines.slime.checkpoints import converted_checkpoint, evaluation_is_owed
 from rl_train_slime.engines.slime.cluster import cluster_flags
+from rl_train_slime.engines.slime.critic import critic_flags
 from rl_train_slime.engines.slime.flag_table import Flag
 from rl_train_slime.engines.slime.options import ROLLOUT_FUNCTION, option_flags
 from rl_train_slime.engines.slime.schedule import schedule_flags
@@ -35,6 +36,7 @@ def recipe_flags(recipe: Recipe, architecture: Architecture, model_folder: str, 
         **_training(recipe),
         **_tracking(recipe),
         **option_flags(recipe),
+        **critic_flags(recipe),
     }
     if step and evaluation_is_owed(recipe, RunDir(recipe.run_dir), step):
         flags |= _catching_up(recipe, step, flags)

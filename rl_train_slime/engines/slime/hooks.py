@@ -5,7 +5,7 @@ import gc
 import logging
 import os
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rl_train_slime.engines.faults import FaultTally
@@ -15,6 +15,7 @@ from rl_train_slime.engines.slime import exclusion, trainer_hooks
 from rl_train_slime.engines.slime.context import this_recipe, this_run
 from rl_train_slime.engines.slime.samples import answer_of, as_sampled, grading_times, note, verdict_of
 from rl_train_slime.engines.slime.sampling import take_dropped
+from rl_train_slime.engines.slime.saves import has_critic
 from rl_train_slime.evaluation.gaming import describe_last
 from rl_train_slime.evaluation.saved_answers import Sampled, some_groups
 from rl_train_slime.evaluation.statistics import evaluate, with_model_reward
@@ -87,7 +88,9 @@ def record_rollout(rollout_id: int, args: Any, samples: list[Any], extra_metrics
     step = progress.steps_done = rollout_id + 1
     recipe, dropped = this_recipe(), take_dropped()
     kept = _by_prompt(samples)
-    metrics = rollout_metrics(recipe, kept, _by_prompt(dropped)) | grading_times([*samples, *dropped])
+    # A critic compares answers across prompts, so only a step whose rewards are all equal has no signal.
+    compared = [replace(each, group=step) for each in kept] if has_critic(recipe) else kept
+    metrics = rollout_metrics(recipe, compared, _by_prompt(dropped)) | grading_times([*samples, *dropped])
     if isinstance(extra_metrics, dict):
         # slime plots what is under rollout/ against the step.
         extra_metrics.update({f"rollout/grader/{name}": value for name, value in metrics.items() if value is not None})

@@ -9,6 +9,7 @@ from rl_train_slime.engines.slime.checkpoints import (
     converted_problems,
 )
 from rl_train_slime.engines.slime.cluster import cluster_notes, ray_cluster
+from rl_train_slime.engines.slime.critic import critic_notes, critic_problems
 from rl_train_slime.engines.slime.environment import trainer_variables
 from rl_train_slime.engines.slime.flag_table import FlagTable, flag_problems, recorded_table, render
 from rl_train_slime.engines.slime.flags import recipe_flags
@@ -25,7 +26,7 @@ from rl_train_slime.recipes.schema import FlagValue
 def problems(recipe: Recipe, model: ModelSource, table: FlagTable | None = None) -> list[str]:
     """All that is wrong with the launch, whatever the machine."""
     table = table or recorded_table()
-    found = layout.gpu_problems(recipe) + option_problems(recipe)
+    found = layout.gpu_problems(recipe) + option_problems(recipe) + critic_problems(recipe)
     try:
         architecture = read_architecture(model.config, model.name)
         found += layout.model_problems(recipe, architecture) + converted_problems(recipe, model, architecture)
@@ -94,4 +95,4 @@ def _notes(recipe: Recipe, model: ModelSource, step: int) -> list[str]:
         notes.append(f"This run cannot be resumed once it stops, because {obstacle}.")
     if flag := _flag_that_stops_at_a_fault(recipe):
         notes.append(f"With slime.{flag}, one answer that the grader fails on may stop the run. See docs/slime.md.")
-    return notes + option_notes(recipe) + cluster_notes(recipe)
+    return notes + option_notes(recipe) + critic_notes(recipe) + cluster_notes(recipe)

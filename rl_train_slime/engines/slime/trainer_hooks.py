@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -23,34 +24,46 @@ def pending_file(step: int) -> Path:
 
 
 def watch_trainer(args: Any) -> None:
-    _record_each_step()
+    listen(step_recorder(args))
     _return_to_the_policy()
 
 
-def _record_each_step() -> None:
+def listen(listener: Callable[[dict[str, Any]], None]) -> None:
     """slime has no hook after a step, so we listen to the function that it logs with."""
     from slime.backends.megatron_utils import model
 
     log = model.logging_utils.log
+
+    def log_and_tell(args: Any, metrics: dict[str, Any], step_key: str) -> None:
+        log(args, metrics, step_key=step_key)
+        listener(metrics)
+
+    model.logging_utils.log = log_and_tell
+
+
+def step_recorder(args: Any) -> Callable[[dict[str, Any]], None]:
     optimizer_logs: list[dict[str, Any]] = []
 
-    def log_and_record(args: Any, metrics: dict[str, Any], step_key: str) -> None:
-        log(args, metrics, step_key=step_key)
+    def record(metrics: dict[str, Any]) -> None:
         if "train/grad_norm" in metrics:
             optimizer_logs.append(metrics)
         elif "perf/train_time" in metrics and optimizer_logs:
             times = {"seconds": metrics.get("perf/step_time"), "train_seconds": metrics["perf/train_time"]}
-            _record(optimizer_logs[-1]["train/step"] // args.num_steps_per_rollout + 1, _means(optimizer_logs) | times)
+            _record(step_of(args, optimizer_logs[-1]), means(optimizer_logs, OPTIMIZER_METRICS) | times)
             optimizer_logs.clear()
 
-    model.logging_utils.log = log_and_record
+    return record
 
 
-def _means(logs: list[dict[str, Any]]) -> dict[str, float]:
+def step_of(args: Any, optimizer_log: dict[str, Any]) -> int:
+    return int(optimizer_log["train/step"] // args.num_steps_per_rollout + 1)
+
+
+def means(logs: list[dict[str, Any]], our_names: Mapping[str, str]) -> dict[str, float]:
     seen = defaultdict(list)
     for metrics in logs:
-        for theirs in OPTIMIZER_METRICS.keys() & metrics.keys():
-            seen[OPTIMIZER_METRICS[theirs]].append(float(metrics[theirs]))
+        for theirs in our_names.keys() & metrics.keys():
+            seen[our_names[theirs]].append(float(metrics[theirs]))
     return {name: fmean(values) for name, values in sorted(seen.items())}
 
 

@@ -9,6 +9,7 @@ PATCHES = {
     "megatron.core.tensor_parallel.random": "trainer:use_the_cpu_generator",
     "megatron.core.models.gpt.gpt_layer_specs": "layers:replace_transformer_engine",
     "megatron.core.optimizer": "adam:replace_fused_adam",
+    "slime.ray.actor_group": "trainer:preload_no_memory_saver",
     "slime.utils.accelerator": "trainer:register_cpu_accelerator",
     "slime.utils.reloadable_process_group": "trainer:keep_plain_process_groups",
     "sglang.srt.configs.utils": "services:skip_image_processors",
@@ -17,7 +18,6 @@ PATCHES = {
 # Imported unconditionally by the package on the left, and never used for text on a CPU.
 ABSENT = {
     "sglang": {"sgl_kernel", "soundfile", "timm", "torchao", "torchaudio", "torchvision"},
-    "slime": {"torch_memory_saver"},
 }
 
 

@@ -39,6 +39,7 @@ def redirect_cuda(torch: Any) -> None:
         # torch's compiler files each function under one rule, so no two names may share a function.
         setattr(torch.cuda, name, replacement if isinstance(replacement, type) else _distinct(replacement))
     torch.cuda.random.get_rng_state = torch.cuda.get_rng_state
+    torch._C._host_emptyCache = _distinct(nothing)
     torch.Tensor.cuda = torch.nn.Module.cuda = lambda self, *_, **__: self
     torch.Tensor.type = _cuda_type_for_the_optimizer(torch.Tensor.type)
     torch.matmul, torch.Tensor.matmul = _in_fp32(torch.matmul), _in_fp32(torch.Tensor.matmul)

@@ -1,6 +1,7 @@
 """Small patches to Megatron and slime."""
 
 from typing import Any
+from unittest import mock
 
 from rl_train_slime.rehearsal.shims.torch_on_cpu import nothing
 
@@ -18,6 +19,17 @@ def use_the_cpu_generator(random: Any) -> None:
 def keep_plain_process_groups(module: Any) -> None:
     """slime's reloadable groups serve only offloading, and lack collectives that this torch calls."""
     module.monkey_patch_torch_dist = nothing
+
+
+def preload_no_memory_saver(actor_group: Any) -> None:
+    """A trainer that offloads, as PPO's must, is started with a library that takes over CUDA's allocator."""
+    start = actor_group.RayTrainGroup._allocate_gpus_for_actor
+
+    def start_without_it(group: Any, *args: Any) -> None:
+        with mock.patch.object(group.args, "offload_train", False):
+            start(group, *args)
+
+    actor_group.RayTrainGroup._allocate_gpus_for_actor = start_without_it
 
 
 def register_cpu_accelerator(accelerators: Any) -> None:
