@@ -1,7 +1,7 @@
 import rich
 from rich.table import Table
 
-from rl_train_slime.recipes import load_recipe, shipped_names
+from rl_train_slime.recipes.loader import shipped_recipes
 
 
 def recipes() -> None:
@@ -9,7 +9,7 @@ def recipes() -> None:
     from rl_train_slime.launch.engine_table import engine_of
 
     table = Table("Recipe", "Engine", "GPUs", "Reward", "Trains", box=None)
-    for recipe in map(load_recipe, shipped_names()):
+    for recipe in shipped_recipes():
         engine = engine_of(recipe)
         gpus = str(engine.gpus(recipe)) if engine.needs_gpus else f"up to {engine.gpus(recipe)}"
         table.add_row(recipe.name, recipe.engine, gpus, recipe.reward, recipe.description)

@@ -29,8 +29,6 @@ ADAM_BYTES = 3 * FP32_BYTES  # The weights and two moments.
 class Engine(ABC):
     """The defaults suit a trainer of our own, which takes a Hugging Face model and leaves one in `model/`."""
 
-    extra: str | None
-    """This package's extra that its trainer needs."""
     joins_clusters = False
     needs_gpus = False
     """Otherwise `local.device` decides."""
@@ -40,6 +38,10 @@ class Engine(ABC):
     """Keys that a resumed run may change, beside those of every engine."""
     to_save_memory = ""
     """How a message about memory goes on after it suggests a smaller model."""
+
+    @abstractmethod
+    def extra(self, recipe: Recipe) -> str | None:
+        """This package's extra that its trainer needs. None leaves the packages to the user's environment."""
 
     @abstractmethod
     def problems(self, recipe: Recipe, model: ModelSource, parser_python: str | None) -> list[str]:
@@ -96,8 +98,11 @@ class Engine(ABC):
 
 
 class Local(Engine):
-    extra = "local"
+    may_change = ("local.generation_batch", "local.micro_batch", "local.vllm")
     to_save_memory = ", or set local.lora_rank"
+
+    def extra(self, recipe: Recipe) -> str | None:
+        return "vllm" if local.uses_vllm(recipe) else "local"
 
     def problems(self, recipe: Recipe, model: ModelSource, parser_python: str | None) -> list[str]:
         return local.problems(recipe)
@@ -109,10 +114,11 @@ class Local(Engine):
         return local_saves.saves(recipe, run)
 
     def checkpoint_bytes(self, recipe: Recipe) -> int:
-        return 0 if recipe.local.lora_rank else ADAM_BYTES
+        return 0 if recipe.local.lora_rank else ADAM_BYTES + FP32_BYTES * local.is_sharded(recipe)
 
     def gpu_bytes(self, recipe: Recipe, gpu: int) -> float:
-        return self._training_bytes(recipe) if gpu < local.gpus_used(recipe) else 0
+        sharers = local.gpus_used(recipe) if local.is_sharded(recipe) else 1
+        return self._training_bytes(recipe) / sharers if gpu < local.gpus_used(recipe) else 0
 
     def cpu_bytes(self, recipe: Recipe) -> int:
         return 0 if local.gpus_used(recipe) else self._training_bytes(recipe)
@@ -122,10 +128,12 @@ class Local(Engine):
 
 
 class Es(Engine):
-    extra = "es"
     joins_clusters = True
     may_change = ("es.workers", "es.batch", "gpus.train")
     to_save_memory = ", or fewer es.workers"
+
+    def extra(self, recipe: Recipe) -> str | None:
+        return "es"
 
     def problems(self, recipe: Recipe, model: ModelSource, parser_python: str | None) -> list[str]:
         return es.problems(recipe)
@@ -149,8 +157,10 @@ class Es(Engine):
 
 
 class Slime(Engine):
-    extra = None
     joins_clusters = needs_gpus = lays_out_ranks = True
+
+    def extra(self, recipe: Recipe) -> str | None:
+        return None
 
     def problems(self, recipe: Recipe, model: ModelSource, parser_python: str | None) -> list[str]:
         if parser_python is None:
@@ -172,7 +182,8 @@ class Slime(Engine):
         return slime_saves.saves(recipe, run)
 
     def checkpoint_bytes(self, recipe: Recipe) -> int:
-        return BF16_BYTES if recipe.slime.get("no-save-optim") else BF16_BYTES + ADAM_BYTES
+        models = 2 if recipe.train.algorithm == "ppo" else 1  # The critic saves as much as the policy.
+        return models * (BF16_BYTES if recipe.slime.get("no-save-optim") else BF16_BYTES + ADAM_BYTES)
 
     def gpu_bytes(self, recipe: Recipe, gpu: int) -> float:
         """Megatron keeps bf16 weights and fp32 gradients, and its ranks share out Adam's state."""

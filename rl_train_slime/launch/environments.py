@@ -21,16 +21,16 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / DISTRIBUTION
 
 
-def our_requirements(extra: str | None = None) -> list[str]:
-    """This package's own requirements, with those of one extra."""
+def our_requirements(*extras: str) -> list[str]:
+    """This package's own requirements, with those of the extras."""
     lines = (line.partition(";") for line in importlib.metadata.requires(DISTRIBUTION) or ())
-    wanted = ("", f"extra == '{extra}'")
+    wanted = ("", *(f"extra == '{extra}'" for extra in extras))
     return [name.strip() for name, _, marker in lines if marker.replace('"', "'").strip() in wanted]
 
 
-def has_packages_of(extra: str) -> bool:
+def has_packages_of(*extras: str) -> bool:
     """Our trainers lean on details of their libraries, so where a release is pinned only that one will do."""
-    for requirement in our_requirements(extra):
+    for requirement in our_requirements(*extras):
         try:
             installed = importlib.metadata.version(re.split(r"[^\w.-]", requirement)[0])
         except importlib.metadata.PackageNotFoundError:

@@ -46,10 +46,10 @@ def launch(recipe: Recipe, *, loopback_only: bool = False) -> int:
 
 
 def trainer_python(recipe: Recipe) -> str:
-    extra = engine_of(recipe).extra
-    if extra is None or has_packages_of(extra):
+    if not (extra := engine_of(recipe).extra(recipe)):
         return sys.executable
-    return environment_python(extra, [our_requirements(extra)])
+    extras = [extra, *["wasm"] * (recipe.sandbox.backend == "wasm")]
+    return sys.executable if has_packages_of(*extras) else environment_python(extra, [our_requirements(*extras)])
 
 
 def run_plan(recipe: Recipe, plan: Plan, data: Mapping[Split, list[Row]], *, loopback_only: bool = False) -> int:

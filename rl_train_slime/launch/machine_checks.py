@@ -71,11 +71,19 @@ def port_problems(recipe: Recipe) -> list[str]:
 
 
 def parameter_count(model: ModelSource) -> int:
-    """An estimate, or 0 for a family that we cannot size before its weights are here."""
+    """An estimate, or 0 if neither its config nor its files give one."""
     with contextlib.suppress(UserError):
         return read_architecture(model.config, model.name).parameters
     weights = model.folder.glob("*.safetensors") if model.folder else ()
-    return sum(file.stat().st_size for file in weights if file.exists()) // BF16_BYTES
+    return sum(file.stat().st_size for file in weights if file.exists()) // BF16_BYTES or _rough_count(model)
+
+
+def _rough_count(model: ModelSource) -> int:
+    """A layer has about twelve square matrices."""
+    match [model.config.get(key) for key in ("num_hidden_layers", "hidden_size", "vocab_size")]:
+        case int(layers), int(width), int(vocabulary):
+            return 12 * layers * width**2 + vocabulary * width * (1 if model.config.get("tie_word_embeddings") else 2)
+    return 0
 
 
 def cpu_training_bytes(recipe: Recipe, model: ModelSource) -> int:

@@ -20,8 +20,7 @@ from rl_train_slime.launch.dashboard import Dashboard, Node, Pause
 from rl_train_slime.launch.engine_table import engine_of
 from rl_train_slime.launch.node_report import Expected, Role, file_sizes, package_folder, source_digest
 from rl_train_slime.recipes import Recipe
-from rl_train_slime.rewards.addresses import TOKEN_VARIABLE
-from rl_train_slime.rewards.catalogue import is_remote
+from rl_train_slime.rewards.catalogue import secret_variables
 
 HEADING = "The cluster cannot run this launch:"
 SURVEY = Path(__file__).with_name("node_survey.py")
@@ -87,8 +86,8 @@ def _what_is_free(node: Node, resources: Mapping[str, float]) -> Node:
 
 def _expected(recipe: Recipe, plan: Plan, nodes: Sequence[Node], meeting_folder: str) -> Expected:
     engine = engine_of(recipe)
-    calls_servers = any(is_remote(part, os.environ | plan.env) for part in recipe.reward_parts)
-    needed = ["WANDB_API_KEY"] * bool(recipe.slime.get("use-wandb", True)) + [TOKEN_VARIABLE] * calls_servers
+    needed = ["WANDB_API_KEY"] * bool(recipe.slime.get("use-wandb", True))
+    needed += sorted({name for part in recipe.reward_parts for name in secret_variables(part, os.environ | plan.env)})
     # On a larger cluster the run gets only some nodes, and the others' GPUs may rightly be busy.
     has_own_gpus = not recipe.is_rehearsal and sum(node.gpus > 0 for node in nodes) == recipe.gpus.nodes
     gpus = engine.gpus_per_node(recipe) if has_own_gpus else 0

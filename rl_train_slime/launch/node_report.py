@@ -21,8 +21,7 @@ from rl_train_slime.engines.slime.environment import has_proxy
 from rl_train_slime.errors import UserError, some_of
 from rl_train_slime.recipes.secrets import masked
 from rl_train_slime.rewards import check_ready
-from rl_train_slime.rewards.addresses import coderm_urls, exec_urls
-from rl_train_slime.rewards.catalogue import MODEL_REWARD, is_remote
+from rl_train_slime.rewards.catalogue import server_urls
 from rl_train_slime.sandbox import Limits
 
 BUSY_SHARE = 0.25
@@ -157,8 +156,7 @@ def reward_problems(expected: Expected) -> Iterator[str]:
         try:
             check_ready(reward, expected.limits)
         except UserError as error:
-            urls = coderm_urls(os.environ) if reward == MODEL_REWARD else exec_urls(os.environ)
-            is_private = is_remote(reward, os.environ) and is_loopback(urlsplit(urls[0]).hostname or "")
+            is_private = any(is_loopback(urlsplit(url).hostname or "") for url in server_urls(reward, os.environ))
             yield str(error) + " A server on the launcher's loopback is out of other nodes' reach." * is_private
 
 

@@ -38,6 +38,8 @@ def _notes(recipe: Recipe) -> list[str]:
         notes.append("With train.optimizer_steps=1 every ratio is 1, so GSPO takes the same steps as GRPO.")
     elif train.algorithm == "gspo" and min(train.clip_low, train.clip_high) > WIDEST_GSPO_CLIP:
         notes.append("GSPO's ratios stay so near 1 that this range will clip nothing. Its paper has 3e-4 and 4e-4.")
+    if train.warmup_steps >= recipe.steps:
+        notes.append(f"The run ends within its warm-up: train.warmup_steps is {train.warmup_steps}.")
     prunes = recipe.steps > (train.keep_checkpoints or recipe.steps) * recipe.save_every
     if prunes and recipe.data.eval and recipe.save_every % recipe.eval_every:
         notes.append(

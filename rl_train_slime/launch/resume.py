@@ -27,7 +27,7 @@ MAY_CHANGE = (
     *("slime.sglang-*", "slime.*wandb*", "slime.rollout-external-engine-addrs"),
     *("data.skip_bad_rows", "data.audit_rows"),
     *("sandbox.workers", "sandbox.max_fault_rate", "sandbox.outage_seconds", "gpus.reward"),
-    *("run.restarts", "run.saved_prompts", "eval.saved_prompts", "train.keep_checkpoints", "slurm.*", "gpus.*node*"),
+    *("run.restarts", "run.saved_prompts", "eval.saved_prompts", "train.keep_checkpoints", "slurm.*", "gpus.nodes"),
 )
 
 

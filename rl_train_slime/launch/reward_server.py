@@ -11,7 +11,8 @@ from rl_train_slime.launch.two_nodes import HEAD_ADDRESS
 from rl_train_slime.models.reward_model import DEFAULT_PATH, PATH_VARIABLE, find_reward_model
 from rl_train_slime.models.source import ModelSource
 from rl_train_slime.recipes import Recipe
-from rl_train_slime.rewards.addresses import TOKEN_VARIABLE, bearer_token, coderm_urls, exec_urls
+from rl_train_slime.rewards.addresses import TOKEN_VARIABLE, bearer_token, coderm_urls, exec_urls, judge_url
+from rl_train_slime.rewards.catalogue import JUDGED_REWARD
 
 NAME = "coderm"
 EVERY_ADDRESS = "0.0.0.0"
@@ -60,6 +61,8 @@ def problems(recipe: Recipe) -> list[str]:
     found: list[str] = []
     with noted_in(found):
         exec_urls(environment_of(recipe))
+        if JUDGED_REWARD in recipe.reward_parts:
+            judge_url(environment_of(recipe))
     with noted_in(found):
         if is_ours_to_start(recipe):
             if recipe.ray.address and not _faces_network(recipe):

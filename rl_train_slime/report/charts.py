@@ -32,6 +32,7 @@ METRICS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "logprob_gap": ("Log-prob gap", "Mean absolute difference between the trainer's and the sampler's.", FROM_ZERO),
     "loss": ("Loss", "Mean over the step's optimizer steps.", {}),
     "grad_norm": ("Gradient norm", "Mean over the step's optimizer steps.", FROM_ZERO),
+    "fitness_spread": ("Spread of fitness", "Among ES's members. At 0 a step makes no update.", FROM_ZERO),
     "seconds": ("Step time", "Wall time in seconds.", FROM_ZERO),
 }
 EXPECTED = ("Held-out pass rate", "Reward", "Statuses", "Response length", "Groups with no signal", "Log-prob gap")
@@ -52,7 +53,7 @@ def sections_of(runs: Sequence[Run]) -> list[Section]:
     listed = {
         "Results": [_pass_rate_chart(runs), *_reward_charts(runs), *_held_out_charts(runs)],
         "Behaviour": [*_status_charts(runs), *metrics("response_tokens", "truncated", "length_penalty")],
-        "Training": metrics("no_signal", "logprob_gap", "dropped_groups", "loss", "grad_norm")
+        "Training": metrics("no_signal", "logprob_gap", "dropped_groups", "loss", "grad_norm", "fitness_spread")
         + [
             _metric_chart(runs, key, short_name(key), "From metrics.jsonl.", {}) for key in further[:MAX_FURTHER_CHARTS]
         ],

@@ -5,10 +5,10 @@ from fnmatch import fnmatchcase
 
 from rl_train_slime.engines.machine import gpu_count
 from rl_train_slime.engines.plan import Cluster, Plan
+from rl_train_slime.engines.variables import server_variables
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.recipes.loader import differences
 from rl_train_slime.recipes.schema import Model
-from rl_train_slime.rewards.addresses import CODERM_VARIABLE, EXEC_VARIABLE
 
 TRAINER = "rl_train_slime.engines.es.train"
 # What ES reads is listed, rather than what it ignores, so that a key added for another engine is refused here.
@@ -19,8 +19,6 @@ KEYS_READ = (
     *("train.total_prompts", "train.steps", "train.saves", "train.save_every", "train.keep_checkpoints"),
     *("train.overlong_*", "eval.reward", "eval.times", "eval.every", "eval.saved_prompts"),
 )
-# The trainer may run on a cluster, which has none of the launcher's variables.
-PASSED_ON = ("PYTHONPATH", CODERM_VARIABLE, EXEC_VARIABLE)
 
 
 def gpus_used(recipe: Recipe) -> int:
@@ -32,16 +30,16 @@ def gpus_used(recipe: Recipe) -> int:
 
 def problems(recipe: Recipe) -> list[str]:
     plain = Recipe(name=recipe.name, reward=recipe.reward, model=Model(path=recipe.model.path), data=recipe.data)
+    found = [f"slime.{flag} is a flag for slime, which ES would ignore." for flag in recipe.slime]
     defaults = [
-        f"{key}={'' if default is None else str(default).lower()}" if not key.startswith("slime.") else f"no {key}"
+        f"{key}={'' if default is None else str(default).lower()}"
         for key, (default, _) in differences(plain, recipe).items()
-        if not any(fnmatchcase(key, pattern) for pattern in KEYS_READ)
+        if not any(fnmatchcase(key, pattern) for pattern in (*KEYS_READ, "slime.*"))
     ]
-    found = []
     if defaults:
         found.append(
-            "ES has no gradient, optimizer or sampling, and would ignore some of these settings. Take them out of the "
-            f"recipe, or put them back to their defaults: {' '.join(defaults)}"
+            "ES has no gradient, optimizer or sampling, and would ignore some of this recipe's settings. Take them "
+            f"out, or put them back to their defaults: {' '.join(defaults)}"
         )
     if recipe.rollout.samples > 1:
         found.append("Each member gives one greedy answer to a prompt. Set rollout.samples=1, and see es.population.")
@@ -68,7 +66,9 @@ def make_plan(recipe: Recipe, model: str, python: str) -> Plan:
     cluster = None
     if recipe.ray.address:
         cluster = Cluster(address=recipe.ray.address, start=None)
-        env |= {name: os.environ[name] for name in PASSED_ON if os.environ.get(name)}
+        env |= server_variables(recipe)
+        if paths := os.environ.get("PYTHONPATH"):  # A user's own reward may be there.
+            env["PYTHONPATH"] = paths
         notes.append("The cluster needs this package, the same paths, and any secrets in its own environment.")
     elif recipe.gpus.nodes > 1:
         notes.append(f"Runs on {recipe.gpus.nodes} nodes. Set ray.address to their cluster, or start one with --slurm.")

@@ -45,7 +45,8 @@ class Pool:
         """Each call goes to the next idle worker. Yields its number and its result, in the order that they end."""
         import ray
 
-        waiting, idle, running = list(enumerate(calls))[::-1], list(self._actors), {}
+        waiting, idle = list(enumerate(calls))[::-1], list(self._actors)
+        running: dict[Any, tuple[int, Any]] = {}
         while waiting or running:
             while waiting and idle:
                 (number, arguments), actor = waiting.pop(), idle.pop()
