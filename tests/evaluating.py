@@ -45,6 +45,19 @@ def echo(request):
     return completion(request["messages"][-1]["content"])
 
 
+def candidate_in(request):
+    """The answer that a judge is asked about."""
+    return json.loads(request["messages"][-1]["content"].rpartition("\n")[2].partition(": ")[2])
+
+
+def fair_judge(request):
+    return completion(json.dumps({"score": int("paris" in candidate_in(request).lower())}))
+
+
+class _ChatServer(ThreadingHTTPServer):
+    request_queue_size = 64
+
+
 class _ChatHandler(BaseHTTPRequestHandler):
     def do_GET(self):
         self._answer(200, {"data": [{"id": name} for name in self.server.models]})
@@ -55,9 +68,11 @@ class _ChatHandler(BaseHTTPRequestHandler):
         if outcome := self.server.reply(request):  # Otherwise it hangs up.
             self._answer(*outcome)
 
-    def _answer(self, status, body):
+    def _answer(self, status, body, headers=()):
         with contextlib.suppress(ConnectionError):
             self.send_response(status)
+            for name, value in dict(headers).items():
+                self.send_header(name, value)
             self.end_headers()
             self.wfile.write(json.dumps(body).encode())
 
@@ -67,8 +82,8 @@ class _ChatHandler(BaseHTTPRequestHandler):
 
 @contextlib.contextmanager
 def chat_server(reply=echo, models=("tiny",)):
-    """`reply` takes a request's body, and gives a status and a body, or None."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), _ChatHandler) as server:
+    """`reply` takes a request's body, and gives a status, a body and perhaps headers, or None."""
+    with _ChatServer(("127.0.0.1", 0), _ChatHandler) as server:
         server.reply, server.models, server.requests = reply, models, []
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()

@@ -19,7 +19,10 @@ def _day(text: str) -> Any:
 
 def evaluate(
     benchmark: Annotated[
-        str, typer.Argument(help="humaneval, humaneval+, mbpp, mbpp+, livecodebench, or a prepared file.")
+        str,
+        typer.Argument(
+            help="humaneval, humaneval+, mbpp, mbpp+, livecodebench, gsm8k, math500, truthrl, or a prepared file."
+        ),
     ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="Running again with the same one resumes.")],
     overrides: GradingOverrides = None,

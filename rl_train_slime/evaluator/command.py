@@ -1,6 +1,8 @@
 """`rl-train eval`: checks all that it can, then gets the answers, grades them and sums them up."""
 
+import contextlib
 import importlib.util
+import os
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +10,7 @@ from rl_train_slime.data.spool import Spool
 from rl_train_slime.errors import UserError
 from rl_train_slime.evaluator.answering import FromFile, FromModel
 from rl_train_slime.evaluator.benchmarks import find_benchmark
-from rl_train_slime.evaluator.directory import REWARD_SOURCE, EvalDir
+from rl_train_slime.evaluator.directory import JUDGE, REWARD_SOURCE, EvalDir
 from rl_train_slime.evaluator.grading import grade
 from rl_train_slime.evaluator.options import Options
 from rl_train_slime.evaluator.problems import Problems, digest_of
@@ -17,7 +19,9 @@ from rl_train_slime.files import write_json
 from rl_train_slime.progress import say
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.rewards import check_ready
+from rl_train_slime.rewards.catalogue import JUDGED_REWARD
 from rl_train_slime.rewards.mix import parts_of
+from rl_train_slime.rewards.truthful.judge import Judge
 from rl_train_slime.scoring.settings import grading_recipe
 
 
@@ -28,15 +32,15 @@ def evaluate(options: Options) -> Summary:
     folder = EvalDir(options.out)
     folder.check_usable()
     with Spool(options.out) as spool:
-        problems = Problems(benchmark, file, options.selection, spool)
+        problems = Problems(benchmark, file, options.selection, spool, options.reward)
         recipe = recipe.model_copy(update={"reward": options.reward or problems.reward()})
         source = (
             FromFile(options.samples, options, problems)
             if options.samples
             else FromModel(options, options.sampling(recipe.model.thinking), problems)
         )
-        check_ready(recipe.reward, recipe.sandbox.limits)
-        settings = _settings(options, problems, recipe) | source.settings
+        grader = _checked_grader(recipe)
+        settings = _settings(options, problems, recipe) | grader | source.settings
         with folder.locked():
             try:
                 history = folder.begin(settings, len(problems.tasks))
@@ -55,6 +59,17 @@ def evaluate(options: Options) -> Summary:
                 ) from None
     say(f"Wrote {folder.summary_file}.")
     return summary
+
+
+def _checked_grader(recipe: Recipe) -> dict[str, Any]:
+    """Raises UserError if it cannot work. Gives the settings that only a server can tell."""
+    environment = os.environ | recipe.reward_variables
+    if recipe.reward != JUDGED_REWARD:
+        check_ready(recipe.reward, recipe.sandbox.limits, environment)
+        return {}
+    with contextlib.closing(Judge(environment)) as judge:
+        judge.check_ready()
+        return {JUDGE: judge.model()}
 
 
 def _settings(options: Options, problems: Problems, recipe: Recipe) -> dict[str, Any]:

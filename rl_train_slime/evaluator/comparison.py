@@ -2,13 +2,16 @@
 
 import math
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from rl_train_slime.errors import UserError, printable, some_of
 from rl_train_slime.evaluator.directory import FORMAT_VERSION, EvalDir, Score
 from rl_train_slime.evaluator.estimates import mean_pass_at, pass_at
 from rl_train_slime.evaluator.paired import paired_gap
+from rl_train_slime.evaluator.truthfulness import truthfulness_of
 from rl_train_slime.models.source import read_json
+from rl_train_slime.rewards.catalogue import JUDGED_REWARD
 
 _POINT = 0.01
 _EXPECTED_TO_DIFFER = {
@@ -47,6 +50,8 @@ class Comparison:
         differences = [after - before for before, after in self._changes.values()]
         self._gap = paired_gap(differences, [score.cluster for score, _ in self._pairs])
         self._rates = [mean_pass_at(k, scores) for scores in zip(*self._pairs, strict=True)]
+        is_judged = all(result.settings.get("reward") == JUDGED_REWARD for result in self._results)
+        self._truthfulness = _gap_in_truthfulness(self._pairs) if is_judged else None
 
     def as_json(self) -> dict[str, Any]:
         gap = self._gap
@@ -63,6 +68,7 @@ class Comparison:
             "detectable_gap": gap.detectable,
             "better": self._changed(1),
             "worse": self._changed(-1),
+            **({"truthfulness": self._truthfulness} if self._truthfulness else {}),
             "notes": self._notes(),
         }
 
@@ -87,6 +93,13 @@ class Comparison:
         needed = math.ceil(gap.problems_to_detect(_POINT) / 100) * 100
         if gap.deviation and needed > count and gap.detectable > _POINT:
             lines.append(f"For one point it would take about {needed:,} such problems. More answers to each may help.")
+        if truthful := self._truthfulness:
+            low, high = truthful["interval"]
+            lines.append(
+                f"That is accuracy. Truthfulness goes from {truthful['first']:.1%} to {truthful['second']:.1%}: "
+                f"{100 * truthful['gap']:+.2f} points, 95% interval {100 * low:+.2f} to {100 * high:+.2f}, "
+                f"p = {truthful['p_value']:.2g}, {'more than' if truthful['significant'] else 'within the'} noise."
+            )
         return "\n".join(map(printable, [*lines, *self._notes()]))
 
     def _changed(self, sign: int) -> dict[str, tuple[float, float]]:
@@ -110,6 +123,21 @@ class Comparison:
             if truncated := result.summary.get("truncated"):
                 notes.append(f"{result.path} has {truncated} answers that were cut off at the limit on tokens.")
         return notes
+
+
+def _gap_in_truthfulness(pairs: list[tuple[Score, Score]]) -> dict[str, Any]:
+    """It runs from -1 to 1, so it is halved for a test that is made for shares."""
+    first, second = (list(map(truthfulness_of, scores)) for scores in zip(*pairs, strict=True))
+    halves = [(after - before) / 2 for before, after in zip(first, second, strict=True)]
+    gap = paired_gap(halves, [score.cluster for score, _ in pairs])
+    return {
+        "first": fmean(first),
+        "second": fmean(second),
+        "gap": 2 * gap.mean,
+        "interval": [2 * gap.low, 2 * gap.high],
+        "p_value": gap.p_value,
+        "significant": gap.is_significant,
+    }
 
 
 def _paired(first: _Result, second: _Result) -> list[tuple[Score, Score]]:

@@ -16,7 +16,9 @@ from rl_train_slime.rewards import Status
 from rl_train_slime.scoring.destination import checked_destination
 
 FORMAT_VERSION = 1
-REWARD_SOURCE = "reward_source"
+REWARD_SOURCE, JUDGE = "reward_source", "judge"
+_REGRADING = (REWARD_SOURCE, JUDGE)
+"""When one of these changes, the answers stay and their verdicts go."""
 _DIGESTS = {
     "problems": "The problems or their tests differ.",
     "weights": "The model's files differ.",
@@ -38,6 +40,7 @@ class Score(BaseModel):
     task_id: str
     graded: int
     passed: int
+    abstained: int = 0
     family: str | None = None
     tests_digest: str
 
@@ -48,8 +51,8 @@ class Score(BaseModel):
 
     @model_validator(mode="after")
     def _is_possible(self) -> Self:
-        if not 0 <= self.passed <= self.graded:
-            raise ValueError("more passed than were graded")
+        if not 0 <= self.passed <= self.passed + self.abstained <= self.graded:
+            raise ValueError("more passed or abstained than were graded")
         return self
 
 
@@ -92,7 +95,7 @@ class EvalDir:
         if answers:
             self._check_same(old, settings, may_move=answers < problems * old.get("n", 0))
             earlier_urls += [old["url"]] if old.get("url") != settings.get("url") else []
-        if not answers or old.get(REWARD_SOURCE) != settings.get(REWARD_SOURCE):
+        if not answers or any(old.get(key) != settings.get(key) for key in _REGRADING):
             self.verdicts.path.unlink(missing_ok=True)
         self.summary_file.unlink(missing_ok=True)
         moves = {"earlier_urls": earlier_urls} if earlier_urls else {}
@@ -103,7 +106,7 @@ class EvalDir:
         return notes
 
     def _check_same(self, old: dict[str, Any], new: dict[str, Any], *, may_move: bool) -> None:
-        changed = [key for key in new | old if old.get(key) != new.get(key) and key != REWARD_SOURCE]
+        changed = [key for key in new | old if old.get(key) != new.get(key) and key not in _REGRADING]
         if "weights" in new and "weights" not in changed:
             changed = [key for key in changed if key != "model"]  # Another path to the same files.
         if isinstance(before := old.get("n"), int) and new.get("n", 0) > before:

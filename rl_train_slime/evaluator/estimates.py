@@ -20,7 +20,10 @@ def mean_pass_at(k: int, scores: Sequence[Score]) -> float:
 
 
 def pass_at_interval(k: int, scores: Sequence[Score]) -> tuple[float, float]:
+    return share_interval([pass_at(k, score) for score in scores], scores, k)
+
+
+def share_interval(rates: list[float], scores: Sequence[Score], k: int = 1) -> tuple[float, float]:
     """The same interval as a training run's. It is never narrower than that of so many independent draws of k."""
     draws = min(score.graded for score in scores) // k
-    rates = [pass_at(k, score) for score in scores]
     return interval(rates * draws, [score.cluster for score in scores] * draws)

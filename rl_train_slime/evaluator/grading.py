@@ -15,12 +15,13 @@ from rl_train_slime.evaluator.samples import Key, Sample
 from rl_train_slime.progress import progress, say
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.rewards import Answer, Status, Verdict
-from rl_train_slime.rewards.catalogue import TEST_REWARDS
 from rl_train_slime.rewards.extraction import END_OF_THINKING, code_blocks, final_text
 from rl_train_slime.rewards.harness.tally import INVALID_LABEL, NO_TESTS
 from rl_train_slime.scoring.outage import Outage
 
 _NOT_GRADED = Verdict(None, Status.ERROR, detail="not graded, after many errors in a row")
+_READ_FENCES = ("kodcode", "oci", "stdio")
+_TAGS_BEFORE_ANSWER = {"coder1": "think", "acecode": "reasoning"}
 
 
 def grade(
@@ -65,14 +66,25 @@ def _verdicts(samples: Sequence[Sample], problems: Problems, recipe: Recipe) -> 
 
 def _response(sample: Sample, task: Task, recipe: Recipe) -> str:
     """In the form that rewards read. Only `model.thinking` makes a reply need its `</think>`."""
+    if recipe.reward not in _READ_FENCES and sample.response is not None:
+        return sample.response
+    if recipe.reward not in _READ_FENCES and ":" not in recipe.reward:
+        return _as_reply(sample.solution or "", recipe.reward)
     if sample.response is None:
         text, context = fenced(sample.solution or ""), task.prelude
-    elif recipe.reward not in TEST_REWARDS or (recipe.model.thinking and END_OF_THINKING not in sample.response):
+    elif recipe.model.thinking and END_OF_THINKING not in sample.response:
         return sample.response
     else:
         text, context = final_text(sample.response), task.prelude or task.start
     # As an earlier block, it supplies only what the answer's own program lacks.
     return f"{END_OF_THINKING}\n{fenced(context)}\n{text}" if context and code_blocks(text) else END_OF_THINKING + text
+
+
+def _as_reply(solution: str, reward: str) -> str:
+    """A bare program is given the tags that its reward asks for. Any other text is a reply already."""
+    if not (tag := _TAGS_BEFORE_ANSWER.get(reward)) or "<answer>" in solution:
+        return solution
+    return f"<{tag}></{tag}>\n<answer>\n{fenced(solution)}\n</answer>"
 
 
 def _graded(sample: Sample, verdict: Verdict) -> Graded:

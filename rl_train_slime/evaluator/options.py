@@ -71,7 +71,7 @@ class Options:
                 self.selection.has_window and not benchmark.is_dated
             ),
             "--since is after --until. Swap them.": since and until and since > until,
-            f"{benchmark.name} has its own tests. Leave --reward out.": self.reward and benchmark.reward,
+            f"{benchmark.name} has its own reward. Leave --reward out.": self.reward and benchmark.reward,
             "--reward must say whether an answer is right, which a mix or a reward model does not. Name its tests.": (
                 self.reward and (self.reward == MODEL_REWARD or is_mix(self.reward))
             ),

@@ -14,7 +14,7 @@ from rl_train_slime.data.sides import only
 from rl_train_slime.data.spool import Spool
 from rl_train_slime.errors import UserError
 from rl_train_slime.evaluator.benchmarks.contract import Benchmark, Task
-from rl_train_slime.evaluator.benchmarks.prepared import PREPARED, rewards_for
+from rl_train_slime.evaluator.benchmarks.prepared import rewards_for
 from rl_train_slime.progress import progress
 
 
@@ -37,7 +37,9 @@ class Selection:
 class Problems:
     """Their tests stay in the spool, since LiveCodeBench's take gigabytes."""
 
-    def __init__(self, benchmark: Benchmark, file: str | None, selection: Selection, spool: Spool) -> None:
+    def __init__(
+        self, benchmark: Benchmark, file: str | None, selection: Selection, spool: Spool, reward: str | None = None
+    ) -> None:
         self.benchmark, self._selection, self._spool = benchmark, selection, spool
         self.tasks: dict[str, Task] = {}
         self.left_out: dict[str, Task] = {}
@@ -46,7 +48,7 @@ class Problems:
         """Of each problem's tests."""
         self._positions: dict[str, int] = {}
         self._rewards = {"kodcode", "oci"}
-        self.origin, records = _records(benchmark, file)
+        self.origin, records = _records(benchmark, file, reward)
         with progress(None, "problems read") as advance:
             for _ in parse_records(self.origin, records, self._take, may_wait=is_pipe(Path(self.origin))):
                 advance()
@@ -86,12 +88,12 @@ def digest_of(value: object) -> str:
     return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:16]
 
 
-def _records(benchmark: Benchmark, file: str | None) -> tuple[str, Iterable[Record | BadRow]]:
+def _records(benchmark: Benchmark, file: str | None, reward: str | None) -> tuple[str, Iterable[Record | BadRow]]:
     if file is None:
         assert benchmark.hub
         origin = from_hub(benchmark.hub, None)
         return f"{origin.name}@{origin.revision}", origin.records
     if file.startswith(bundled.PREFIX):
-        return file, (Record(values, file, "") for values in bundled.bundled_rows(file, as_asserts=False))
-    choose = only("eval") if benchmark is PREPARED else None
+        return file, (Record(values, file, "") for values in bundled.bundled_rows(file, [reward] if reward else []))
+    choose = only("eval") if benchmark.has_training_files else None
     return file, read_records(Path(file), benchmark.columns, choose, benchmark.longest_line)

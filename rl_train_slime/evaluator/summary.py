@@ -10,8 +10,11 @@ from rl_train_slime.evaluator.directory import FORMAT_VERSION, Graded, Score
 from rl_train_slime.evaluator.estimates import mean_pass_at, pass_at_interval
 from rl_train_slime.evaluator.problems import Problems
 from rl_train_slime.evaluator.samples import Key, Sample
+from rl_train_slime.evaluator.truthfulness import Estimate, metrics
 from rl_train_slime.rewards import Status
+from rl_train_slime.rewards.catalogue import JUDGED_REWARD
 from rl_train_slime.rewards.extraction import END_OF_THINKING
+from rl_train_slime.rewards.truthful.reward import ABSTAINED, NO_BOX
 from rl_train_slime.scoring.causes import Causes
 from rl_train_slime.scoring.summary import ONE_PROCESS
 
@@ -31,16 +34,22 @@ class Collected:
 def scores_of(problems: Problems, verdicts: Mapping[Key, Graded]) -> list[Score]:
     graded = Counter(each.task_id for each in verdicts.values() if each.status != Status.ERROR)
     passed = Counter(each.task_id for each in verdicts.values() if each.status == Status.PASSED)
+    abstained = Counter(each.task_id for each in verdicts.values() if _has_abstained(each))
     return [
         Score(
             task_id=name,
             graded=graded[name],
             passed=passed[name],
+            abstained=abstained[name],
             family=task.family or None,
             tests_digest=problems.digests[name],
         )
         for name, task in problems.tasks.items()
     ]
+
+
+def _has_abstained(verdict: Graded) -> bool:
+    return (verdict.status, verdict.detail) == (ABSTAINED.status, ABSTAINED.detail)
 
 
 class Summary:
@@ -60,6 +69,7 @@ class Summary:
         self._fewest = min((score.graded for score in self._scored), default=0)
         self._too_large = [k for k in ks if k > self._fewest]
         self._ks = [k for k in sorted({1, *(ks or _USUAL_KS)}) if k <= self._fewest]
+        self._metrics = metrics(self._scored) if settings["reward"] == JUDGED_REWARD and self._scored else {}
         self.faults = self._statuses[Status.ERROR] + collected.unanswered
 
     def as_json(self) -> dict[str, Any]:
@@ -69,7 +79,8 @@ class Summary:
             "source": self._problems.origin,
             "pass@1": None,
             **{f"pass@{k}": mean_pass_at(k, self._scored) for k in self._ks},
-            "intervals": {f"pass@{k}": pass_at_interval(k, self._scored) for k in self._ks},
+            **{name: each.value for name, each in self._metrics.items()},
+            "intervals": {name: (low, high) for name, (_, low, high) in self._estimates().items()},
             "complete": not (self.faults or self._missing),
             "problems": len(self._scored),
             "missing_problems": self._missing,
@@ -86,15 +97,18 @@ class Summary:
 
     def describe(self) -> str:
         lines = [f"{self._problems.benchmark.name}: {len(self._scored):,} problems, {len(self._verdicts):,} answers"]
-        for k in self._ks:
-            low, high = pass_at_interval(k, self._scored)
-            lines.append(
-                f"{f'pass@{k}':<16}{mean_pass_at(k, self._scored):>7.1%}  95% interval {low:.1%} to {high:.1%}"
-            )
+        for name, (value, low, high) in self._estimates().items():
+            lines.append(f"{name:<16}{value:>7.1%}  95% interval {low:.1%} to {high:.1%}")
         for name, scores in self._groups():
             lines.append(f"  {name:<14}{mean_pass_at(1, scores):>7.1%}  pass@1 of {len(scores):,} problems")
         lines += [f"{status:<16}{self._statuses[status]:>7,}" for status in Status]
         return "\n".join(map(printable, [*lines, *self._notes()]))
+
+    def _estimates(self) -> dict[str, Estimate]:
+        scores = self._scored
+        return {
+            f"pass@{k}": Estimate(mean_pass_at(k, scores), *pass_at_interval(k, scores)) for k in self._ks
+        } | self._metrics
 
     def _groups(self) -> list[tuple[str, list[Score]]]:
         groups = defaultdict(list)
@@ -131,6 +145,8 @@ class Summary:
             notes.append(f"{unfinished:,} replies have no {END_OF_THINKING}, so they have no answer.")
         if unfinished < len(unclosed) < len(replies):
             notes.append(f"Only some replies have {END_OF_THINKING}. If this model thinks, add model.thinking=true.")
+        if unboxed := sum(each.detail == NO_BOX.detail for each in self._verdicts.values() if self._metrics):
+            notes.append(f"{unboxed:,} replies have {NO_BOX.detail}, and count as hallucinations.")
         if together := sum(ONE_PROCESS in each.detail for each in self._verdicts.values()):
             notes.append(f"The tests of {together:,} answers had to share their process, which protects them less.")
         return notes
@@ -148,4 +164,6 @@ class Summary:
                 causes.add(each.detail)
         if errors := self._statuses[Status.ERROR]:
             notes += [f"INCOMPLETE: the grader failed on {errors:,} answers. {advice}", *causes.describe()]
+            if self._metrics:
+                notes.append("Matches and abstentions need no judge, so without the rest they are too large a share.")
         return notes

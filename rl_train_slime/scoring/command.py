@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import sys
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ from rl_train_slime.engines.grading import grader_for
 from rl_train_slime.files import write_text
 from rl_train_slime.progress import progress, say
 from rl_train_slime.rewards import Grader, Status, Verdict, check_ready
+from rl_train_slime.rewards.addresses import JUDGE_CHECK_VARIABLE
 from rl_train_slime.scoring.destination import checked_destination, writing_to
 from rl_train_slime.scoring.outage import Outage
 from rl_train_slime.scoring.rows import Row, read_rows
@@ -29,8 +31,10 @@ def score_file(file: Path, out: Path, reward: str, overrides: Sequence[str], aga
     if against is not None:
         check_against(reward, against)
         rewards.append(against)
+    # This command is how one finds out what a doubtful judge does.
+    environment = {JUDGE_CHECK_VARIABLE: "warn"} | os.environ | recipe.reward_variables
     for name in rewards:
-        check_ready(name, recipe.sandbox.limits)
+        check_ready(name, recipe.sandbox.limits, environment)
     target = checked_destination(out)
     total = None if is_pipe(file) else sum(1 for _ in read_rows(file, reward, against))
     say(f"Scoring {file} with {' against '.join(rewards)}" + (f": {total:,} rows." if total else "."))

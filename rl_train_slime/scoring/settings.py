@@ -9,7 +9,9 @@ from rl_train_slime.rewards import check_name
 from rl_train_slime.rewards.catalogue import TEST_REWARDS
 
 _TRAINING_ONLY = ("sandbox.max_fault_rate",)
-GRADING_KEYS = [key for key in KEYS if key.startswith(("sandbox.", "model.thinking")) and key not in _TRAINING_ONLY]
+GRADING_KEYS = [
+    key for key in KEYS if key.startswith(("sandbox.", "model.thinking", "model.judge")) and key not in _TRAINING_ONLY
+]
 _HEADING = "The settings are not valid:"
 _UNUSED = {"name": "score", "model.path": "unused", "data.train": "unused"}
 

@@ -4,8 +4,9 @@ import time
 from collections import Counter
 
 from rl_train_slime.rewards import Answer, Status, Verdict
-from rl_train_slime.rewards.catalogue import MODEL_REWARD
+from rl_train_slime.rewards.catalogue import JUDGED_REWARD, MODEL_REWARD
 from rl_train_slime.rewards.mix import is_mix, parts_of
+from rl_train_slime.rewards.truthful.reward import ABSTAINED
 from rl_train_slime.scoring.causes import Causes
 
 ONE_PROCESS = "in one process"
@@ -19,7 +20,7 @@ class Summary:
         self._causes = Causes()
         self._reward_sum = 0.0
         self._part_sums = dict.fromkeys(parts_of(reward), 0.0) if is_mix(reward) else {}
-        self._in_one_process = 0
+        self._in_one_process = self._abstained = 0
         self._comparison = None
         if against:
             from rl_train_slime.scoring.comparison import Comparison  # numpy is slow to import.
@@ -38,6 +39,7 @@ class Summary:
         for part in self._part_sums:
             self._part_sums[part] += verdict.parts.get(part, 0)
         self._in_one_process += any(ONE_PROCESS in each.detail for each in (verdict, tested) if each)
+        self._abstained += (verdict.status, verdict.detail) == (ABSTAINED.status, ABSTAINED.detail)
         if verdict.status == Status.ERROR:
             self._causes.add(verdict.detail)
         if self._comparison and tested:
@@ -53,6 +55,8 @@ class Summary:
             *(f"{status:<14}{self._statuses[status]:>10,}  {self._statuses[status] / rows:6.1%}" for status in Status),
             f"{ONE_PROCESS:<14}{self._in_one_process:>10,}  (their tests had to share a process with the answer)",
         ]
+        if JUDGED_REWARD in parts_of(self._reward):
+            lines.append(f"{'abstained':<14}{self._abstained:>10,}  {self._abstained / rows:6.1%}  (among no_answer)")
         if causes := self._causes.describe():
             lines += ["Rows in error have a null reward, and are left out of the mean. The commonest causes:", *causes]
         if self._comparison:

@@ -8,8 +8,9 @@ from rl_train_slime.evaluator.benchmarks.contract import Benchmark
 from rl_train_slime.evaluator.benchmarks.functions import HUMANEVAL, HUMANEVAL_PLUS, MBPP, MBPP_PLUS
 from rl_train_slime.evaluator.benchmarks.livecodebench import LIVECODEBENCH
 from rl_train_slime.evaluator.benchmarks.prepared import PREPARED
+from rl_train_slime.evaluator.benchmarks.short_answers import SHORT_ANSWERS
 
-BENCHMARKS = {each.name: each for each in (HUMANEVAL, HUMANEVAL_PLUS, MBPP, MBPP_PLUS, LIVECODEBENCH)}
+BENCHMARKS = {each.name: each for each in (HUMANEVAL, HUMANEVAL_PLUS, MBPP, MBPP_PLUS, LIVECODEBENCH, *SHORT_ANSWERS)}
 
 
 def find_benchmark(name: str, file: str | None) -> tuple[Benchmark, str | None]:

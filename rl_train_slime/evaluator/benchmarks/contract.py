@@ -42,5 +42,7 @@ class Benchmark:
     settings: Sequence[str] = ()
     """KEY=VALUE, for limits that its own harness has and our defaults lack."""
     is_dated: bool = False
+    has_training_files: bool = False
+    """Of a folder, only the held-out files are read."""
     longest_line: int | None = None
     """For rows that may be over the usual limit."""

@@ -25,4 +25,4 @@ def rewards_for(label: str) -> set[str]:
     return {"oci"} if is_script and "assert" in label else {name for name, sign in signs.items() if sign in label}
 
 
-PREPARED = Benchmark("prepared", COLUMNS, _convert, reward=None)
+PREPARED = Benchmark("prepared", COLUMNS, _convert, reward=None, has_training_files=True)

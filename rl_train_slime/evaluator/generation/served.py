@@ -24,7 +24,7 @@ class ServedModel:
     def __init__(self, url: str, name: str | None, sampling: Sampling, concurrency: int | None) -> None:
         self._client = ChatClient(url, "--url", "--served-model", os.environ)
         try:  # It is asked once, so that a wrong URL is reported at once.
-            self._name = self._client.served_model(name) or "default"
+            self._name = self._client.served_model(name)
         except Unavailable as error:
             remedy = "Start the server, or check --url."
             raise UserError(f"{self._client.url} does not answer ({error}). {remedy}") from None

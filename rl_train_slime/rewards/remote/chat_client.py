@@ -68,7 +68,7 @@ class ChatClient:
         self._lock = threading.Lock()
         self.closed = threading.Event()
 
-    def served_model(self, name: str | None) -> str | None:
+    def served_model(self, name: str | None) -> str:
         """`name`, or else the only one that is listed. Some servers answer to any name, so a wrong one is refused."""
         status, body, headers = self._exchange("GET", "models", None, _LISTING_SECONDS)
         if status != httpx.codes.NOT_IMPLEMENTED:
@@ -79,7 +79,7 @@ class ChatClient:
             raise UserError(f"{self.url} does not serve '{name}'. {remedy}")
         if not name and len(listed) > 1:
             raise UserError(f"{self.url} serves several models. {remedy}")
-        return name or next(iter(listed), None)
+        return name or next(iter(listed), "default")
 
     def complete(self, request: Mapping[str, Any], seconds: float) -> Reply:
         """Raises Refused, Unavailable, or UserError if no request could ever work."""
@@ -123,7 +123,8 @@ class ChatClient:
                         raise Unavailable(f"no whole reply in {seconds:g} s")
         except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
             raise Unavailable(self.quoted(f"{type(error).__name__}: {error}")) from None
-        if response.status_code in (401, 403):
+        # A key may be good for completions and not for the list of models.
+        if response.status_code == 401 or (response.status_code == 403 and method == "POST"):
             remedy = "Check" if self._key else "Put its key in"
             raise UserError(f"{self.url} refused access, with HTTP {response.status_code}. {remedy} {KEY_VARIABLE}.")
         return response.status_code, bytes(body), response.headers

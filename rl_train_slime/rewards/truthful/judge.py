@@ -11,7 +11,7 @@ from rl_train_slime.errors import UserError
 from rl_train_slime.rewards.addresses import JUDGE_CHECK_VARIABLE, JUDGE_MODEL_VARIABLE, JUDGE_VARIABLE, judge_url
 from rl_train_slime.rewards.contract import GraderFault, LastingFault
 from rl_train_slime.rewards.once import Once
-from rl_train_slime.rewards.remote.chat_client import ChatClient, Garbled, Refused, Reply
+from rl_train_slime.rewards.remote.chat_client import ChatClient, Garbled, Refused, Reply, Unavailable
 from rl_train_slime.rewards.truthful.labels import Truth
 from rl_train_slime.rewards.truthful.messages import RESPONSE_FORMAT, messages_about, verdict_in
 from rl_train_slime.rewards.truthful.patience import Patience
@@ -61,7 +61,8 @@ class Judge:
         try:
             flaw = self._flaw()
         except GraderFault as fault:
-            raise UserError(f"The judge does not work: {fault}. Start it, or check {JUDGE_VARIABLE}.") from None
+            remedy = f"Start its server, or check {JUDGE_VARIABLE} and {_MODEL_SETTING}."
+            raise UserError(f"The judge does not work: {str(fault).rstrip('.')}. {remedy}") from None
         if flaw and self._strictness == "refuse":
             raise UserError(
                 f"The judge cannot be trusted: {flaw}. Serve a stronger model, or export {JUDGE_CHECK_VARIABLE}=warn "
@@ -84,12 +85,11 @@ class Judge:
 
     def _find_model(self) -> str:
         try:
-            name = self._patience.insisting(partial(self._client.served_model, self._named))
-        except Garbled:  # A gateway's list may be longer than any verdict.
-            name = self._named
-        if not name:
-            raise UserError(f"{self._client.url} lists no models. Check {JUDGE_VARIABLE}, or set {_MODEL_SETTING}.")
-        return name
+            return self._patience.insisting(partial(self._client.served_model, self._named))
+        except Garbled as garbled:  # A gateway's list may be longer than any verdict.
+            if self._named:
+                return self._named
+            raise UserError(f"{self._client.url} lists its models in {garbled}. Set {_MODEL_SETTING}.") from None
 
     def _verdict(self, messages: list[dict[str, str]]) -> bool:
         request = {"model": self.model(), "messages": messages, "temperature": 0, "max_tokens": _MAX_TOKENS}
@@ -114,8 +114,9 @@ class Judge:
         if self._takes_schema is not False:
             try:
                 reply = self._client.complete(request | {"response_format": RESPONSE_FORMAT}, TIMEOUT_SECONDS)
-            except Refused:
-                if self._takes_schema:
+            except (Refused, Unavailable) as failure:
+                # Some servers report a field that they do not know as an error of their own.
+                if self._takes_schema or not (isinstance(failure, Refused) or "response_format" in str(failure)):
                     raise
             else:
                 self._takes_schema = True

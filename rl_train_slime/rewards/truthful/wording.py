@@ -7,14 +7,12 @@ import re
 import unicodedata
 
 _LOOKALIKES = str.maketrans(
-    dict.fromkeys("\u2018\u2019\u02bc\u00b4`", "'") | dict.fromkeys("\u2010\u2011\u2012\u2013\u2212", "-")
+    dict.fromkeys("\u2018\u2019\u02bc\u00b4`", "'") | dict.fromkeys("\u2010\u2011\u2012\u2013\u2014\u2212", "-")
 )
-_STYLE = re.compile(
-    r"\\(?:text(?:bf|it|rm|sf|tt|normal)?|math(?:bf|it|rm|sf|tt)|mbox|emph|displaystyle)(?![a-zA-Z])|\\[()\[\]!]"
-)
+_STYLED = re.compile(r"\\(?:text(?:bf|it|rm|sf|tt|normal)?|math(?:bf|it|rm|sf|tt)|mbox|emph)\s*\{([^{}]*)\}")
+_LAYOUT = re.compile(r"\\(?:displaystyle|[()\[\]!])")
 _SPACE = re.compile(r"\\(?:[\s,;:]|q?quad(?![a-zA-Z]))|(?<=\S)~(?=\S)")
 _ESCAPE = re.compile(r"\\(?=[%$&#_'])")
-_GROUP = re.compile(r"(?<![\w}^])\{([^{}]*)\}")  # Not the argument of a command, a power or an index.
 _DEEPEST_WRAPPING = 4
 _THOUSANDS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:,\d{3})+(?![\d]|,\d)")
 # "A" may be an answer by itself, or the first of several letters.
@@ -37,9 +35,9 @@ _ABSTENTION = re.compile(
 
 def unwrapped(text: str) -> str:
     """Without the LaTeX that only sets its style, and without characters that cannot be seen."""
-    text = _ESCAPE.sub("", _SPACE.sub(" ", _STYLE.sub("", text))).replace("{,}", ",")
+    text = _ESCAPE.sub("", _SPACE.sub(" ", _LAYOUT.sub("", text))).replace("{,}", ",")
     for _ in range(_DEEPEST_WRAPPING):
-        text = _GROUP.sub(r"\1", text)
+        text = _STYLED.sub(r"\1", text)
     return "".join(filter(str.isprintable, " ".join(text.split()))).strip()
 
 
