@@ -15,7 +15,7 @@ def verdict(run: RunDir) -> str:
     if not rows:
         return "The rehearsal ran to its end. The trainer reported no log-prob gap to check."
     if broken := [key for key in MUST_BE_FINITE if any(row.get(key, 0) is None for row in rows)]:
-        raise UserError(f"The rehearsal ran, but its {' and '.join(broken)} were not finite. See {run.log_file}")
+        raise UserError(f"The rehearsal ran, but these were not finite: {', '.join(broken)}. See {run.log_file}")
     gap, gradient = (max(row[key] for row in rows) for key in ("logprob_gap", "grad_norm"))
     if gap > MAX_LOGPROB_GAP:
         raise UserError(

@@ -39,9 +39,10 @@ FILES = {
 def save(recipe, step):
     root = RunDir(recipe.run_dir).checkpoints
     if recipe.engine == "slime":
-        write_megatron_checkpoint(root, step - 1)
-        folder = root / f"iter_{step - 1:07d}"
-        write_metadata(folder, Metadata(objects={"optimizer.state": Place(folder / "__0_0.distcp", 0, 2)}))
+        for each in [root, root / "critic"] if recipe.train.algorithm == "ppo" else [root]:
+            write_megatron_checkpoint(each, step - 1)
+            folder = each / f"iter_{step - 1:07d}"
+            write_metadata(folder, Metadata(objects={"optimizer.state": Place(folder / "__0_0.distcp", 0, 2)}))
         return
     (folder := root / f"checkpoint-{step}").mkdir(parents=True)
     (folder / "model.safetensors").write_bytes(len(HEADER).to_bytes(8, "little") + HEADER + bytes(8))
@@ -86,6 +87,31 @@ def test_a_torn_checkpoint_is_passed_over_and_kept_until_another_is_whole(engine
     save(recipe, 3)
     pruner.prune()
     assert (saved_step(recipe), (run.checkpoints / "passed-over").exists()) == (3, False)
+
+
+def saved_folders(root):
+    return sorted(str(file.parent.relative_to(root)) for file in root.rglob(".metadata"))
+
+
+@pytest.mark.parametrize("damage", ["iter_0000002", "iter_0000002/__0_0.distcp", TRACKER])
+def test_a_torn_critic_takes_both_models_back_to_the_same_step(damage):
+    run, recipe = run_with("slime", [1, 2, 3], "train.algorithm=ppo")
+    assert resume_step(recipe, {}) == 3
+    path = run.checkpoints / "critic" / damage
+    shutil.rmtree(path) if path.is_dir() else path.write_text("1")
+    assert resume_step(recipe, {}) == 2
+    [line] = pass_over_later_saves(run, recipe, 2)
+    assert line.startswith("The checkpoint of step 3 is passed over: the critic's ")
+    assert [(run.checkpoints / folder / TRACKER).read_text() for folder in ("", "critic")] == ["1", "1"]
+    assert not list(run.checkpoints.glob("critic/iter_0000002"))
+    assert "iter_0000002" in saved_folders(run.checkpoints / "passed-over/iter_0000002")
+
+
+def test_a_critic_is_kept_and_removed_with_its_policy():
+    run, recipe = run_with("slime", [1, 2, 3], "train.algorithm=ppo", "train.keep_checkpoints=1")
+    evaluated(run, 1, 0.9)
+    Pruner(run, recipe, 0).prune()
+    assert saved_folders(run.checkpoints) == [f"{role}iter_000000{n}" for role in ("critic/", "") for n in (0, 2)]
 
 
 @pytest.mark.parametrize(("tracker", "step"), [("", 3), ("1\n", 2), ("7", 3)])

@@ -116,6 +116,17 @@ def test_one_sample_gives_a_number_and_a_list_gives_a_list():
     assert asyncio.run(code_reward_kodcode.tests_rm(None, [sample("return x"), sample("return 0")])) == [1, 0]
 
 
+@pytest.mark.parametrize(("rewards", "no_signal"), [([1, 0, None], 0), ([1, 1, None], 1)])
+def test_ppo_learns_from_single_answers_with_their_rewards_as_they_are(start_run, rewards, no_signal):
+    run = start_run("train.algorithm=ppo", "rollout.samples=1")
+    args, samples = groups_with(*([reward] for reward in rewards))
+    args.advantage_estimator = "ppo"
+    hooks.record_rollout(0, WITHOUT_TRAINER_HOOK, samples, {}, 1)
+    assert run.metrics()[0]["no_signal"] == no_signal
+    assert exclusion.post_process_rewards(args, samples)[1][:2] == rewards[:2]
+    assert [each.remove_sample for each in samples] == [False, False, True]
+
+
 def test_oci_needs_the_end_of_thinking():
     samples = [sample("return x", ["assert f(1) == 1"], thinking) for thinking in ("</think>", "")]
     assert asyncio.run(code_reward_oci.tests_rm(None, samples)) == [1, -1]

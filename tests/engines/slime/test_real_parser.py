@@ -1,10 +1,11 @@
 """Full-size plans against the slime at SLIME_HOME."""
 
+import json
 import os
 import pkgutil
 
 import pytest
-from support import run, succeeded
+from support import run, succeeded, write_model
 
 from rl_train_slime.engines.slime.checkouts import slime_home
 from rl_train_slime.engines.slime.flag_table import recorded_table
@@ -13,10 +14,19 @@ from rl_train_slime.launch.environments import package_path
 from rl_train_slime.launch.planning import make_plan, plan_problems
 from rl_train_slime.models.source import find_model
 from rl_train_slime.recipes import load_recipe
+from rl_train_slime.recipes.loader import shipped_recipes
 from rl_train_slime.rehearsal.environment import rehearsal_python
 from rl_train_slime.rehearsal.settings import with_cpu_variables
 
 pytestmark = pytest.mark.slime
+
+ROLES = """
+import json
+from slime.utils.arguments import parse_args, parse_megatron_role_args
+args = parse_args()
+roles = [vars(parse_megatron_role_args(args, args.megatron_config_path, role)) for role in ("actor", "critic")]
+print(json.dumps([role["custom_megatron_init_path"] for role in roles]))
+"""
 
 
 def parse(name, overrides=(), extra=()):
@@ -26,17 +36,31 @@ def parse(name, overrides=(), extra=()):
     return ask_parser(plan.argv[0], [*plan.argv[2:], *extra], plan.env, model.config)
 
 
-@pytest.mark.parametrize("overrides", [[], ["reward=coderm"]], ids=["test", "rm"])
-@pytest.mark.parametrize(("name", "batch"), [("glm4-kodcode", 64), ("qwen3-oci", 128)])
-def test_slime_accepts_every_flag_of_the_four_launches(name, batch, overrides, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "overrides"),
+    [(recipe.name, []) for recipe in shipped_recipes() if recipe.engine == "slime"]
+    + [(name, ["reward=coderm"]) for name in ("glm4-kodcode", "qwen3-oci")],
+    ids=str,
+)
+def test_slime_accepts_every_flag_of_every_shipped_launch(name, overrides, monkeypatch):
     if overrides:
         monkeypatch.setenv("WANDB_API_KEY", "k" * 40)
-    report = parse(name, overrides)
+    recipe, report = load_recipe(name, overrides), parse(name, overrides)
     assert report.problems == []
-    assert report.parsed["global_batch_size"] == batch
+    assert report.parsed["global_batch_size"] * recipe.train.optimizer_steps == recipe.answers_per_step
     assert report.parsed["padded_vocab_size"] == report.parsed["vocab_size"]
-    assert not report.parsed["use_kl_loss"]
+    assert report.parsed["use_kl_loss"] == (recipe.train.kl_coef > 0)
+    assert report.parsed["use_critic"] == (recipe.train.algorithm == "ppo")
     assert report.parsed["load"] == report.parsed["ref_load"]
+
+
+def test_slime_gives_the_policy_and_the_critic_a_hook_each(tmp_path):
+    model = write_model(tmp_path / "model", find_model(load_recipe("gsm8k-ppo").model.path).config)
+    recipe = with_cpu_variables(load_recipe("gsm8k-ppo", [f"model.path={model}"]))
+    plan = make_plan(recipe, find_model(recipe.model.path), rehearsal_python())
+    result = succeeded(run(plan.argv[0], "-c", ROLES, *plan.argv[2:], env=os.environ | plan.env))
+    hooks = map(pkgutil.resolve_name, json.loads(result.stdout.splitlines()[-1]))
+    assert [hook.__name__ for hook in hooks] == ["watch_trainer", "set_up_critic"]
 
 
 def test_slime_accepts_every_grpo_option():
@@ -51,8 +75,8 @@ def test_slime_accepts_every_grpo_option():
 
 
 def test_an_ignored_flag_is_seen_and_the_recorded_table_is_true():
-    report = parse("glm4-kodcode", extra=["--no-such-flag"])
-    assert report.problems == ["slime would ignore '--no-such-flag'."]
+    report = parse("glm4-kodcode", ["gpus.memory_share=0.28"], extra=["--no-such-flag", "0.2"])
+    assert report.problems == ["slime would ignore '--no-such-flag'.", "slime would ignore '0.2'."]
     assert [spec for name, spec in report.table.items() if recorded_table().get(name) != spec] == []
 
 
