@@ -19,6 +19,7 @@ from rl_train_slime.launch import reward_server
 from rl_train_slime.models.source import ModelSource, find_model
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.rewards.catalogue import RULE_REWARDS
+from rl_train_slime.rewards.harness.tally import NEEDS_PYTEST
 from rl_train_slime.runs import RunDir, Split
 
 Data = Mapping[Split, list[Row]]
@@ -148,6 +149,8 @@ def _audit_sample(recipe: Recipe, split: Split, data: Data, notes: list[str]) ->
         recipe, Checks(part, HeldOut(others), repeats=_REPEATS), reward_server.environment_of(recipe)
     ) as auditor:
         for number, findings in auditor.audit(chosen, lambda number: (_name(rows, number), rows[number])):
+            if NEEDS_PYTEST in (cause := findings.get(Fault.NOT_COLLECTED, "")):
+                raise UserError(f"data.{split}: {_name(rows, number)}: {cause}. rl-train data audit --clean drops it.")
             summary.add(_name(rows, number), findings)
     if summary.sound == summary.rows:
         return

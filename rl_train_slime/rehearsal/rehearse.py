@@ -58,7 +58,7 @@ def _rehearse_on_transformers(recipe: Recipe, full: Recipe) -> int:
     model = find_model(full.model.path)
     refuse_if_any(HEADING, plan_problems(full, model))
     small = settings.others_on_cpu(settings.shortened(full))
-    if stand_in.is_too_large(model):
+    if parameter_count(model) > stand_in.LARGEST_TRAINED_AS_IT_IS:
         problems: list[str] = []
         data = read_data(full, problems, [], stands_in=full.data.train != recipe.data.train)
         refuse_if_any(HEADING, problems)

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from rl_train_slime.data.rows import Row
 from rl_train_slime.errors import UserError
-from rl_train_slime.launch.machine_checks import parameter_count
 from rl_train_slime.models.recorded import RECORDED_CONFIGS
 from rl_train_slime.models.reward_model import DEFAULT_PATH
 from rl_train_slime.models.source import ModelSource
@@ -35,13 +34,6 @@ SIZED_BY_THE_REAL_MODEL = (
     "pad_token_id",
     "auto_map",
 )
-
-
-def is_too_large(model: ModelSource) -> bool:
-    layers, width = (model.config.get(key) for key in ("num_hidden_layers", "hidden_size"))
-    # For a family that we cannot size before its weights are here: a layer has about twelve square matrices.
-    rough = 12 * layers * width**2 if isinstance(layers, int) and isinstance(width, int) else 0
-    return (parameter_count(model) or rough) > LARGEST_TRAINED_AS_IT_IS
 
 
 def tiny_model(real: ModelSource, folder: Path) -> ModelSource:

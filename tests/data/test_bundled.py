@@ -4,6 +4,7 @@ import pytest
 
 from rl_train_slime.data.rows import read_rows
 from rl_train_slime.errors import UserError
+from rl_train_slime.rehearsal.replies import replies_for
 from rl_train_slime.rewards import Answer, Grader, Status
 
 
@@ -40,3 +41,22 @@ def test_prompts_name_the_function_and_no_constant_passes():
 def test_a_misspelt_split():
     with pytest.raises(UserError, match="Did you mean 'bundled:eval'"):
         read_rows("bundled:evals")
+
+
+@pytest.mark.parametrize("reward", ["gsm8k", "math", "countdown", "exact"])
+def test_the_sums_suit_their_reward(reward):
+    train, held_out = (read_rows(f"bundled:{split}", rewards=[reward]) for split in ("train", "eval"))
+    assert not {row.prompt[0]["content"] for row in train} & {row.prompt[0]["content"] for row in held_out}
+    with Grader(reward, workers=1) as grader:
+        right = grader.grade(Answer("", row.metadata["reference"], row.label) for row in held_out)
+        [wrong] = grader.grade([Answer("", train[-1].metadata["reference"], train[0].label)])
+    assert {verdict.status for verdict in right} == {Status.PASSED}
+    assert wrong.status is Status.FAILED
+
+
+@pytest.mark.parametrize("reward", ["kodcode", "coder1", "acecode", "gsm8k", "countdown"])
+def test_a_tiny_models_replies_earn_unequal_rewards(reward):
+    row = read_rows("bundled:train", rewards=[reward])[0]
+    with Grader(reward, workers=1) as grader:
+        verdicts = grader.grade(Answer("", reply, row.label) for reply in replies_for([reward]))
+    assert verdicts[0].reward > verdicts[-1].reward

@@ -5,10 +5,12 @@ from pathlib import Path
 import pytest
 from support import RL_TRAIN, run, succeeded, write_rows, write_word_model
 
+from rl_train_slime.data.rows import read_rows
 from rl_train_slime.launch.data_checks import audit_data, read_data
 from rl_train_slime.models.source import find_model
 from rl_train_slime.recipes import load_recipe
 from rl_train_slime.rehearsal.settings import with_available_data
+from rl_train_slime.runs import RunDir
 
 ROWS = [
     {"prompt": f"Write f{n}().", "label": f"def test_it():\n    assert f{n}() == 1", "id": f"p{n}"} for n in range(8)
@@ -96,3 +98,26 @@ def test_doctor_prints_the_findings():
     write_rows(Path("train.jsonl"), [*ROWS, ROWS[0]])
     write_word_model(Path("model"), context=2100)
     assert "duplicate" in succeeded(run(*RL_TRAIN, "doctor", "quickstart", "model.path=model", *OWN_DATA)).stdout
+
+
+def test_long_prompts_are_left_out_and_counted():
+    write_rows(Path("train.jsonl"), [*ROWS, ROWS[0] | {"prompt": "word " * 200}])
+    data, problems, notes = checked(*OWN_DATA, "data.max_prompt_tokens=100", "rollout.max_tokens=16")
+    assert (len(data["train"]), problems) == (len(ROWS), "")
+    assert "1 of 9 prompts are longer than data.max_prompt_tokens (100), and are left out." in notes
+    assert "every prompt is longer than" in checked(*OWN_DATA, "data.max_prompt_tokens=1")[1]
+
+
+def test_a_resumed_run_keeps_its_rows_until_the_tokenizer_is_back():
+    write_rows(Path("train.jsonl"), [*ROWS, ROWS[0] | {"prompt": "word " * 200}])
+    recipe = load_recipe("coder-kodcode", [*OWN_DATA, "run.dir=r", "data.max_prompt_tokens=100"])
+    RunDir(recipe.run_dir).stage("train", staged := read_rows("train.jsonl")[1:])
+    assert read_data(recipe, [], []) == {"train": staged}
+
+
+def test_bundled_rows_that_stand_in_need_not_fill_a_step():
+    recipe, problems = load_recipe("countdown-grpo", ["data.train=bundled:train", "data.eval="]), []
+    read_data(recipe, problems, [], stands_in=True)
+    assert problems == []
+    read_data(recipe, problems, [])
+    assert "fewer than rollout.prompts" in problems[0]

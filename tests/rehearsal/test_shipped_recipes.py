@@ -1,0 +1,31 @@
+"""Each recipe trains a tiny model of its architecture, on its own reward."""
+
+import json
+from pathlib import Path
+
+import pytest
+from support import RL_TRAIN, read_jsonl, run, succeeded
+
+# code-r1's own model is small enough to be downloaded and trained as it is, so its larger sibling is named.
+QWEN2 = "model.path=Qwen/Qwen2.5-3B-Instruct"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "family"),
+    [
+        (["countdown-grpo"], "olmo3"),
+        (["qwen-acecode"], "qwen2"),
+        pytest.param(["coder-kodcode", QWEN2], "qwen2", marks=pytest.mark.slime),
+        pytest.param(["llama-truthrl"], "llama", marks=pytest.mark.slime),
+    ],
+    ids=lambda value: value[0] if isinstance(value, list) else value,
+)
+def test_it_learns_from_its_reward(arguments, family):
+    succeeded(run(*RL_TRAIN, "run", *arguments, "run.dir=r", "--rehearse"))
+    assert json.loads(Path("r/tiny-model/config.json").read_text())["model_type"] == family
+    rows = read_jsonl("r/metrics.jsonl")
+    assert [row["step"] for row in rows] == [1, 2, 3]
+    assert min(row["no_signal"] for row in rows) < 1
+    assert max(row["status/failed"] for row in rows) > 0
+    assert max(row["status/error"] for row in rows) == 0
+    assert max(row["grad_norm"] for row in rows) > 0
