@@ -18,7 +18,8 @@ def trl_reward(
     """A function for `GRPOTrainer(reward_funcs=...)`. It gives None where the grader failed, or the label is None.
 
     With `tokenizer`, it decodes the completions itself, since TRL's text can lack `</think>`. The settings are
-    `cpu_seconds`, `memory_mb`, `backend`, `workers`, `max_fault_rate`, `outage_seconds` and `require_thinking`.
+    `cpu_seconds`, `memory_mb`, `backend`, `fuel`, `workers`, `max_fault_rate`, `outage_seconds` and
+    `require_thinking`.
     """
     return _RewardFunction(checked_settings(reward, settings), label_column, tokenizer)
 

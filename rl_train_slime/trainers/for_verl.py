@@ -30,7 +30,8 @@ def compute_score(
     """One response's reward. Raises GraderFault if the grader failed, since verl cannot leave a sample out.
 
     Without `reward`, `data_source` must be a reward's name. The prompt is `extra_info`'s `prompt` or `question`.
-    The settings are `cpu_seconds`, `memory_mb`, `backend`, `workers`, `outage_seconds` and `require_thinking`.
+    The settings are `cpu_seconds`, `memory_mb`, `backend`, `fuel`, `workers`, `outage_seconds` and
+    `require_thinking`.
     """
     return compute_score_batch([data_source], [solution_str], [ground_truth], [extra_info], reward=reward, **settings)[
         0

@@ -9,7 +9,16 @@ from rl_train_slime.errors import UserError, did_you_mean, refuse_if_any
 from rl_train_slime.recipes.schema import Sandbox
 from rl_train_slime.rewards import check_name
 
-KEYWORDS = ("cpu_seconds", "memory_mb", "backend", "workers", "max_fault_rate", "outage_seconds", "require_thinking")
+KEYWORDS = (
+    "cpu_seconds",
+    "memory_mb",
+    "backend",
+    "fuel",
+    "workers",
+    "max_fault_rate",
+    "outage_seconds",
+    "require_thinking",
+)
 _HEADING = "The reward's settings are not valid:"
 
 

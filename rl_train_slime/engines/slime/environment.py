@@ -6,16 +6,8 @@ from urllib.parse import urlsplit
 
 from rl_train_slime.engines.machine import has_nvlink, own_addresses
 from rl_train_slime.engines.slime.checkouts import megatron_home, slime_home
+from rl_train_slime.engines.variables import server_variables
 from rl_train_slime.recipes import Recipe
-from rl_train_slime.rewards.addresses import (
-    CODERM_VARIABLE,
-    EXEC_VARIABLE,
-    JUDGE_CHECK_VARIABLE,
-    JUDGE_MODEL_VARIABLE,
-    JUDGE_VARIABLE,
-    judge_url,
-)
-from rl_train_slime.rewards.catalogue import JUDGED_REWARD
 from rl_train_slime.runs import RUN_DIR_VARIABLE
 
 # SGLang refuses an engine whose GPUs have unequal free memory, as they do beside a reward model. slime sets the first
@@ -31,13 +23,8 @@ def trainer_variables(recipe: Recipe) -> dict[str, str]:
         env["NCCL_NVLS_ENABLE"] = str(int(has_nvlink()))
     if recipe.uses_reward_model and recipe.gpus.per_engine > 1:
         env |= UNEQUAL_MEMORY_ALLOWED
-    servers = [CODERM_VARIABLE] * recipe.uses_reward_model + [EXEC_VARIABLE]
-    if JUDGED_REWARD in recipe.reward_parts:
-        judge_url(os.environ | recipe.env)  # It refuses an address with a key in it, which a plan would show.
-        servers += [JUDGE_VARIABLE, JUDGE_MODEL_VARIABLE, JUDGE_CHECK_VARIABLE]
-    env |= {name: os.environ[name] for name in servers if os.environ.get(name)}
     paths = [recipe.env.get("PYTHONPATH"), str(megatron_home()), str(slime_home()), os.environ.get("PYTHONPATH")]
-    env |= _proxy_exemptions(recipe) | recipe.reward_variables
+    env |= server_variables(recipe) | _proxy_exemptions(recipe) | recipe.reward_variables
     return env | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
 

@@ -9,11 +9,12 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from rl_train_slime.rewards.contract import CLOSED, LastingFault
-from rl_train_slime.rewards.remote.chat_client import Garbled, Unavailable
+from rl_train_slime.rewards.remote.chat_client import Garbled, Refused, Unavailable
 
 FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 8.0
 _OUTAGE_SECONDS = 60.0
 _OUTAGE_SECONDS_BEFORE_ANY_REPLY = 3.0  # The URL is probably wrong.
+_SECONDS_BETWEEN_WARNINGS = 60
 _log = logging.getLogger(__package__)
 _jitter = random.Random()  # The module's own generator is seeded by trainers, and must not be disturbed.
 
@@ -24,10 +25,10 @@ class Patience:
     def __init__(self, url: str, outage_seconds: float | None, closed: threading.Event) -> None:
         self._url, self._outage_seconds, self._closed = url, outage_seconds, closed
         self._lock = threading.Lock()
-        self._has_replied = self._has_warned = False
+        self._has_replied = False
         self._failing_since: float | None = None
-        """None if the latest attempt of any thread worked."""
-        self._not_before = self._given_up_until = -math.inf
+        """None if the latest attempt of any thread got a reply."""
+        self._not_before = self._given_up_until = self._last_warning = -math.inf
         self._last_words = ""
 
     def insisting(self, attempt: Callable[[], Result]) -> Result:
@@ -38,7 +39,8 @@ class Patience:
             sent = time.monotonic()
             try:
                 result = attempt()
-            except Garbled:
+            except (Garbled, Refused):
+                self._note_reply()
                 raise
             except Unavailable as failure:
                 if not failure.is_busy:  # A request that is only turned away may wait for as long as others get in.
@@ -46,9 +48,12 @@ class Patience:
                 pause = min(self._seconds_left(failure, sent, silent_since), backoff * _jitter.uniform(0.5, 1))
                 backoff = min(2 * backoff, _LONGEST_PAUSE)
             else:
-                with self._lock:
-                    self._failing_since, self._has_replied, self._given_up_until = None, True, -math.inf
+                self._note_reply()
                 return result
+
+    def _note_reply(self) -> None:
+        with self._lock:
+            self._failing_since, self._has_replied, self._given_up_until = None, True, -math.inf
 
     def _wait(self, seconds: float) -> None:
         """One thread's Retry-After holds back all of them."""
@@ -71,8 +76,8 @@ class Patience:
             self._not_before = max(self._not_before, now + failure.retry_after)
             left = min(self._failing_since, silent_since) + self._seconds - now
             if left > failure.retry_after:
-                if self._has_replied and not self._has_warned:
-                    self._has_warned = True
+                if self._has_replied and now - self._last_warning > _SECONDS_BETWEEN_WARNINGS:
+                    self._last_warning = now
                     _log.warning("The judge failed (%s). Such requests are retried for %g s.", failure, self._seconds)
                 return left
             self._last_words = f"the judge at {self._url} was not available within {self._seconds:g} s: {failure}"
