@@ -19,7 +19,7 @@ _WHOLE_BOX = LatexExtractionConfig(
 )
 _UNIT = re.compile(r"\\(?:text|textrm|mbox|mathrm)\s*\{(?P<words>[A-Za-z\s./~-]*)\}(?:\^\d|\^\{\d\})?\Z")
 _NO_UNIT = re.compile(r"(?i)\b(?:or|not|more|less|least|most|hundred|thousand|[mb]illion|[ap]\.?m)\b|^\s*[ie]\s*$")
-_SPACING = re.compile(r"(?<!\\)\\[,;: ]|\\q?quad\b|~")
+_SPACING = re.compile(r"(?<!\\)\\[,;: ]|\\(?:q?quad|displaystyle)\b|~")
 _GROUPED_DIGITS = re.compile(r"(?<=[0-9])\\,(?=[0-9]{3}(?![0-9]))")
 _SEVERAL_NUMBERS = re.compile(r"[0-9]+(?:\s+[0-9]+)+")  # math-verify would add them up.
 _CLOSE = 1e-3
@@ -47,9 +47,14 @@ def read(latex: str) -> Reading:
 
 
 def are_equal(label: Reading, answer: Reading) -> bool:
-    if label.value is None or answer.value is None:
+    # Letters lose their case, so the label `N = n` would otherwise equal any identity.
+    if label.value is None or answer.value is None or all(map(_is_identity, (label.value, answer.value))):
         return label.text == answer.text
     return verify(label.value, answer.value, timeout_seconds=None) and not _are_far_apart(label.value, answer.value)
+
+
+def _is_identity(value: Any) -> bool:
+    return isinstance(value, sympy.Eq) and value.lhs == value.rhs
 
 
 def _are_far_apart(label: Any, answer: Any) -> bool:
