@@ -37,4 +37,4 @@ def of_puzzle(label: str) -> int | None:
         puzzle = Puzzle.of_label(label) if '"numbers"' in label else None
     except UnreadableLabel:
         return None
-    return puzzle and fingerprint("puzzle", sorted(puzzle.numbers), puzzle.target)
+    return fingerprint("puzzle", sorted(puzzle.numbers), puzzle.target) if puzzle else None

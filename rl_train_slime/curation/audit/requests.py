@@ -2,7 +2,7 @@
 
 from rl_train_slime.curation.audit.faults import Fault, Findings
 
-_MARKS = {
+_MARKS: dict[str, list[tuple[str, ...]]] = {
     "acecode": [("<answer>",)],
     "coder1": [("<think>", "<answer>")],
     "countdown": [("<answer>",), ("\\boxed",)],
