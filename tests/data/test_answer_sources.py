@@ -10,7 +10,9 @@ from support import read_jsonl, write_rows
 
 from rl_train_slime.curation.audit.command import Options as AuditOptions
 from rl_train_slime.curation.audit.command import audit_file
+from rl_train_slime.curation.audit.requests import form_findings
 from rl_train_slime.curation.audit.solving import solution_of
+from rl_train_slime.curation.references import answer_to, as_response, reference_of
 from rl_train_slime.data import prompts
 from rl_train_slime.data.prepare.command import Options, prepare
 from rl_train_slime.data.rows import read_rows, text_of
@@ -26,7 +28,7 @@ RAW = {
     "gsm8k": {"question": "What are two 500s?", "answer": "2 * 500 = 1000\n#### 1,000"},
     "math500": {
         "problem": "Halve 3.",
-        "solution": "$\\boxed{1.5}$",
+        "solution": "$\\boxed{\\frac32}$",
         "answer": "\\frac32",
         "unique_id": "test/a/1.json",
     },
@@ -68,14 +70,15 @@ def passes(reward, answers):
 
 
 @pytest.mark.parametrize("source", RAW)
-def test_a_row_of_each_schema_becomes_one_that_its_reward_finds_sound(source):
+def test_a_row_of_each_schema_becomes_one_that_asks_for_what_its_reward_pays_for(source):
     [row] = prepared(source, write_parquet("in.parquet", [RAW[source]]), test_rows="all")
     assert row["label"] == LABELS[source]
     assert prompts.statement_of(row["prompt"]).count("\n") == 0
     assert ("def double(x): ..." in row["prompt"]) == (source in ("acecode", "coder1"))
-    options = AuditOptions(repeats=1, slow_seconds=60, overrides=["sandbox.workers=1"])
-    audit_file(Path(f"out/{source}-test.jsonl"), Path("audit.jsonl"), SOURCES[source].reward, options)
-    assert read_jsonl("audit.jsonl")[0]["fault_details"] == {}
+    reward, [read] = SOURCES[source].reward, read_rows(f"out/{source}-test.jsonl")
+    assert form_findings(row["prompt"], reward) == {}
+    right = reference_of(read) or {"countdown": "(2 + 3) * 4", "uspto": "7"}[source]
+    assert passes(reward, [answer_to(read, as_response(right, reward), after_thinking=True)]) == 1
 
 
 @pytest.mark.parametrize("source", sorted(RAW.keys() - {"coder1"}))

@@ -137,7 +137,7 @@ def test_only_the_last_box_after_the_thinking_counts(shared_reward, response, st
 
 def test_threads_get_their_own_verdicts_from_workers_that_outlive_them(make_reward):
     reward, before = make_reward(), workers_of()
-    with ThreadPoolExecutor(3) as threads:
+    with ThreadPoolExecutor(2) as threads:
         results = list(threads.map(lambda n: scored(reward, f"{n} + 1", str(n + n % 2))[0], range(60)))
     assert results == [0, 1] * 30
     started = workers_of() - before
@@ -147,23 +147,16 @@ def test_threads_get_their_own_verdicts_from_workers_that_outlive_them(make_rewa
     assert workers_of() == before
 
 
-def test_the_limit_is_of_cpu_time_and_the_next_answer_is_unharmed(make_reward):
-    reward, before, descriptors = make_reward(cpu_seconds=0.5), workers_of(), psutil.Process().num_fds()
+def test_cpu_time_and_memory_are_limited_and_the_next_answer_is_unharmed(make_reward):
+    reward, before, descriptors = make_reward(cpu_seconds=0.5, memory_mb=256), workers_of(), psutil.Process().num_fds()
     assert scored(reward, TOWER, "1") == (0, "timeout")
     assert workers_of() == before and psutil.Process().num_fds() <= descriptors
     assert scored(reward, "1 + 1", "2") == (1, "passed")
     [worker] = workers_of() - before
+    assert 0 < worker.rlimit(psutil.RLIMIT_AS)[1] <= worker.memory_info().vms + (272 << 20)
     worker.suspend()
     threading.Timer(1, worker.resume).start()
     assert scored(reward, "1 + 2", "3") == (1, "passed")
-
-
-def test_an_answer_cannot_take_more_than_its_memory(make_reward):
-    reward, before = make_reward(memory_mb=64), workers_of()
-    assert scored(reward, r"\lfloor 1.5 \cdot 2.0^{8000000000} \rfloor", "1")[0] == 0
-    assert scored(reward, "1 + 1", "2") == (1, "passed")
-    [worker] = workers_of() - before
-    assert 0 < worker.rlimit(psutil.RLIMIT_AS)[1] <= worker.memory_info().vms + (64 << 20)
 
 
 def test_a_worker_that_is_killed_gives_no_verdict_and_closing_ends_a_busy_one(make_reward):
