@@ -99,8 +99,9 @@ class Summary:
         lines = [f"{self._problems.benchmark.name}: {len(self._scored):,} problems, {len(self._verdicts):,} answers"]
         for name, (value, low, high) in self._estimates().items():
             lines.append(f"{name:<16}{value:>7.1%}  95% interval {low:.1%} to {high:.1%}")
+        width = max([14, *(len(name) for name, _ in self._groups())])
         for name, scores in self._groups():
-            lines.append(f"  {name:<14}{mean_pass_at(1, scores):>7.1%}  pass@1 of {len(scores):,} problems")
+            lines.append(f"  {name:<{width}}{mean_pass_at(1, scores):>7.1%}  pass@1 of {len(scores):,} problems")
         lines += [f"{status:<16}{self._statuses[status]:>7,}" for status in Status]
         return "\n".join(map(printable, [*lines, *self._notes()]))
 
