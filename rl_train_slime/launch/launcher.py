@@ -3,7 +3,7 @@
 import itertools
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from rl_train_slime.data.rows import Row
 from rl_train_slime.engines.plan import Plan
@@ -25,7 +25,7 @@ from rl_train_slime.recipes import Recipe
 from rl_train_slime.runs import RunDir, Split
 
 
-def launch(recipe: Recipe, *, loopback_only: bool = False) -> int:
+def launch(recipe: Recipe, *, loopback_only: bool = False, amend: Callable[[Plan], Plan] = lambda plan: plan) -> int:
     """Train, and return the trainer's exit status."""
     checked = preflight(recipe)
     recipe, sources = checked.recipe, [checked.model]
@@ -38,7 +38,7 @@ def launch(recipe: Recipe, *, loopback_only: bool = False) -> int:
     for note in checked.notes:
         print(note, flush=True)
     python = trainer_python(recipe)
-    plan = make_plan(recipe, model, python)
+    plan = amend(make_plan(recipe, model, python))
     if python != sys.executable:
         paths = filter(None, [str(package_path()), plan.env.get("PYTHONPATH") or os.environ.get("PYTHONPATH")])
         plan = plan.model_copy(update={"env": plan.env | {"PYTHONPATH": os.pathsep.join(paths)}})
@@ -63,7 +63,7 @@ def run_plan(recipe: Recipe, plan: Plan, data: Mapping[Split, list[Row]], *, loo
                 print(run.stop_file.read_text(encoding="utf-8"), end="", file=sys.stderr)
             print(f"The run stopped with status {status}. Its logs are in {run.path}", file=sys.stderr)
             return status
-        print(describe(write_summary(run, recipe)))
+        print(describe(write_summary(run, recipe), recipe))
     return 0
 
 

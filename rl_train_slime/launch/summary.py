@@ -6,6 +6,7 @@ from typing import Any
 from rl_train_slime.errors import UserError
 from rl_train_slime.evaluation.gaming import gaming_warning
 from rl_train_slime.evaluation.statistics import Evaluation, gain_from_finishing
+from rl_train_slime.evaluation.wording import form_and_content
 from rl_train_slime.files import write_json
 from rl_train_slime.launch.engine_table import engine_of
 from rl_train_slime.launch.planning import saves
@@ -42,7 +43,8 @@ def write_summary(run: RunDir, recipe: Recipe) -> dict[str, Any]:
     return summary
 
 
-def describe(summary: dict[str, Any]) -> str:
+def describe(summary: dict[str, Any], recipe: Recipe) -> str:
+    form, content = form_and_content(recipe.eval_reward)
     lines = [f"\nTrained {summary['steps']} steps."]
     if not summary["steps_with_signal"]:
         lines.append("Warning: all answers to each prompt got the same reward, so the model had nothing to learn from.")
@@ -52,7 +54,7 @@ def describe(summary: dict[str, Any]) -> str:
     if results:
         lines += [
             f"Held-out problems, {results[0]['answers'] + results[0]['errors']} answers:",
-            f"  {'':10} {'pass rate (95% interval)':26} {'finished its code block':25} passed when finished",
+            f"  {'':10} {'pass rate (95% interval)':26} {'finished its ' + form:26} passed when finished",
             *map(_evaluation_line, results),
         ]
     lines += [
@@ -65,8 +67,8 @@ def describe(summary: dict[str, Any]) -> str:
     if (from_finishing := summary["gain_from_finishing"]) is not None:
         gain = summary["eval_after"] - summary["eval_before"]
         lines.append(
-            f"The pass rate moved by {100 * gain:+z.1f} points: {100 * from_finishing:+z.1f} from finishing the code "
-            f"block, and {100 * (gain - from_finishing):+z.1f} from the code inside it."
+            f"The pass rate moved by {100 * gain:+z.1f} points: {100 * from_finishing:+z.1f} from finishing the "
+            f"{form}, and {100 * (gain - from_finishing):+z.1f} from the {content} inside it."
         )
     if (best := summary["best"]) and best["step"] != summary["steps"]:
         lines.append(
@@ -82,4 +84,4 @@ def _evaluation_line(result: dict[str, Any]) -> str:
     rate = f"{result['pass_rate']:.1%} ({result['low']:.1%} to {result['high']:.1%})"
     finished = "-" if result["pass_rate_when_answered"] is None else f"{result['pass_rate_when_answered']:.1%}"
     errors = f"  (without {result['errors']} that the grader failed on)" if result["errors"] else ""
-    return f"  {when:10} {rate:26} {result['answered']:<25.1%} {finished}{errors}"
+    return f"  {when:10} {rate:26} {result['answered']:<26.1%} {finished}{errors}"

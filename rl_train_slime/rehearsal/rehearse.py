@@ -68,7 +68,8 @@ def _rehearse_on_transformers(recipe: Recipe, full: Recipe) -> int:
     small = _with_reward_model(small, partial(trainer_python, small))
     print(describe_changes(recipe, small, []))
     # The local engine probes no address, and a namespace would keep it from downloading.
-    return launch(small, loopback_only=small.engine == "es" and not _calls_other_servers(small))
+    loopback_only = small.engine == "es" and not _calls_other_servers(small)
+    return launch(small, loopback_only=loopback_only, amend=partial(_with_judge, small))
 
 
 def _build(tiny: ModelSource, small: Recipe, rows: list[Row], python: str) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from rl_train_slime.errors import some_of
 from rl_train_slime.evaluation.gaming import steps_averaged
+from rl_train_slime.evaluation.wording import form_and_content
 from rl_train_slime.report import traces as parts
 from rl_train_slime.report.run import Run
 from rl_train_slime.report.text import short_name
@@ -141,8 +142,9 @@ def _held_out_charts(runs: Sequence[Run]) -> Iterator[Chart]:
         "All (solid), passing (dashed) and failing (dotted). If they meet, it cannot tell them apart.",
         [trace for run in runs for score in scores for trace in _evaluated(run, *score)],
     )
+    form = " or ".join(dict.fromkeys(form_and_content(run.eval_reward_name)[0] for run in runs))
     for field, title, caption in (
-        ("answered", "Finished the code block", "Held-out answers that had code to test. A gain here is format."),
+        ("answered", f"Finished the {form}", "Held-out answers that had something to grade. A gain here is format."),
         ("pass_rate_when_answered", "Passed when finished", "Of those, the share that passed."),
     ):
         yield Chart(title, caption, [trace for run in runs for trace in _evaluated(run, field)], PERCENT)

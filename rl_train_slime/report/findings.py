@@ -11,7 +11,8 @@ from rl_train_slime.evaluation.gaming import (
     reward_warning,
     steps_averaged,
 )
-from rl_train_slime.evaluation.statistics import Evaluation, gain_from_finishing
+from rl_train_slime.evaluation.statistics import gain_from_finishing
+from rl_train_slime.evaluation.wording import form_and_content
 from rl_train_slime.recipes.schema import REHEARSAL_SUFFIX
 from rl_train_slime.report.run import Run
 from rl_train_slime.report.text import counted, short_name
@@ -35,7 +36,7 @@ class Findings:
 
 def findings_of(run: Run) -> Findings:
     verdict, headline = _outcome(run)
-    details = [*_held_out_details(run.evaluations), *_training_details(run)]
+    details = [*_held_out_details(run), *_training_details(run)]
     return Findings(run, _state(run), verdict, headline, details, list(_warnings(run)), [*run.notes, *_caveats(run)])
 
 
@@ -70,15 +71,16 @@ def _outcome(run: Run) -> tuple[str, str]:
     return verdict, f"{went}: {change.in_points()}."
 
 
-def _held_out_details(evaluations: Sequence[Evaluation]) -> Iterator[str]:
-    if len(evaluations) < 2:
+def _held_out_details(run: Run) -> Iterator[str]:
+    if len(evaluations := run.evaluations) < 2:
         return
     first, last = evaluations[0], evaluations[-1]
     if from_finishing := gain_from_finishing(first, last):
+        form, content = form_and_content(run.eval_reward_name)
         from_code = (last.pass_rate or 0) - (first.pass_rate or 0) - from_finishing
         yield (
-            f"Finishing the code block ({first.answered:.0%} of answers, then {last.answered:.0%}) explains "
-            f"{100 * from_finishing:+z.1f} points, and the code inside it {100 * from_code:+z.1f}."
+            f"Finishing the {form} ({first.answered:.0%} of answers, then {last.answered:.0%}) explains "
+            f"{100 * from_finishing:+z.1f} points, and the {content} inside it {100 * from_code:+z.1f}."
         )
     best = max(reversed(evaluations), key=lambda result: result.pass_rate or 0)
     if best is not first and best is not last:

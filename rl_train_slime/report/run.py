@@ -14,7 +14,7 @@ from rl_train_slime.evaluation.statistics import Evaluation
 from rl_train_slime.recipes.keys import flatten
 from rl_train_slime.report.records import read_object, read_records, read_text
 from rl_train_slime.report.text import counted, short_name, shown, without_logins
-from rl_train_slime.rewards.catalogue import TEST_REWARDS
+from rl_train_slime.rewards.catalogue import JUDGED_REWARD, RULE_REWARDS
 from rl_train_slime.rewards.mix import parts_of
 from rl_train_slime.runs import FORMAT_VERSION, RunDir
 
@@ -76,7 +76,7 @@ class Run:
     def trains_without_tests(self) -> bool:
         """Then a training answer's status `passed` only says that its score is above 0."""
         with contextlib.suppress(UserError):
-            return not any(part in TEST_REWARDS for part in parts_of(self.reward_name))
+            return parts_of(self.reward_name).keys().isdisjoint({*RULE_REWARDS, JUDGED_REWARD})
         return False
 
     @property
