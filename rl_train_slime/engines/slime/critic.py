@@ -57,4 +57,6 @@ def critic_notes(recipe: Recipe) -> list[str]:
     notes = [f"A critic shares the training GPUs, learns at a rate of {recipe.critic.lr}, and saves in {folder}."]
     if "kl-coef" in recipe.slime:
         notes.append("slime leaves slime.kl-coef's penalty out of the critic's targets. train.kl_coef is a loss.")
+    if recipe.parallel.cp > 1 and recipe.slime.get("normalize-advantages", True):
+        notes.append("slime v0.3.1 whitens each context-parallel GPU's advantages separately. Prefer parallel.cp=1.")
     return notes

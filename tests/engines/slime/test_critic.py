@@ -65,6 +65,12 @@ def test_what_would_spoil_the_critic_is_refused(settings, message):
         plan(settings)
 
 
+@pytest.mark.parametrize(("setting", "note"), [("parallel.cp=2", "separately"), ("slime.kl-coef=0.1", "targets")])
+def test_a_setting_that_slime_handles_badly_with_a_critic_gets_a_note(setting, note):
+    assert note in plan(setting).describe()
+    assert note not in plan().describe()
+
+
 @pytest.mark.parametrize(("load", "critics"), [("model", "model"), ("checkpoints", "checkpoints/critic")])
 def test_the_critic_has_its_own_rate_and_folder(run, load, critics):
     args = SimpleNamespace(lr=1e-6, min_lr=1e-7, lr_warmup_init=0.0, save=str(run.checkpoints))
