@@ -1,0 +1,93 @@
+"""Does ES raise a small model's held-out reward, and does it take the real fitnesses to do so?
+
+It trains SmolLM2 on the bundled problems on one core. Each control then makes the same updates from the same seeds,
+with each step's fitnesses shuffled among the members. A finished or stopped run in RUN_DIR is reused.
+Usage: python benchmarks/es_learning.py RUN_DIR [CONTROLS [KEY=VALUE...]]
+"""
+
+import random
+import sys
+from collections.abc import Sequence
+from statistics import fmean
+
+from rl_train_slime.engines.es.draws import member_seeds
+from rl_train_slime.engines.es.fitness import standardised
+from rl_train_slime.engines.es.worker import Worker
+from rl_train_slime.engines.faults import FaultTally
+from rl_train_slime.evaluation.saved_answers import SavedAnswer, some_groups
+from rl_train_slime.evaluator.paired import paired_gap
+from rl_train_slime.launch.launcher import launch
+from rl_train_slime.models.source import find_model
+from rl_train_slime.recipes import load_recipe
+from rl_train_slime.rewards import Status
+from rl_train_slime.runs import RunDir
+
+SETTINGS = [
+    *("model.path=HuggingFaceTB/SmolLM2-135M-Instruct", "reward=kodcode", "sandbox.cpu_seconds=2"),
+    *("data.train=bundled:train", "data.eval=bundled:eval", "data.system_prompt=Reply with code only."),
+    *("rollout.prompts=16", "rollout.max_tokens=34", "train.steps=10", "train.save_every=2"),
+    *("es.population=12", "es.sigma=0.008", "es.alpha=0.005", "es.fixed_prompts=false", "es.batch=38"),
+    *("local.device=cpu", "sandbox.workers=1", "train.keep_checkpoints=1"),
+    *("run.saved_prompts=1000", "eval.saved_prompts=1000"),  # All of them, since the tests below read them.
+]
+
+
+def control(run: RunDir, number: int) -> list[SavedAnswer]:
+    recipe, worker, shuffler = run.read_recipe(), Worker(), random.Random(number)
+    origin, population = find_model(recipe.model.path).location, recipe.es.population
+    worker.load(run, origin, origin, "cpu", 1)
+    for step in range(1, recipe.steps + 1):
+        rewards = [answer.reward for answer in run.answers("train", step)]
+        scores, _ = standardised([rewards[member::population] for member in range(population)])
+        worker.update(member_seeds(recipe, step), shuffler.sample(scores, population))
+    firsts = range(0, len(run.rows("eval")), recipe.es.batch)
+    sampled = [each for first in firsts for each in worker.try_held_out(first, FaultTally()).sampled]
+    worker.close()
+    return some_groups(sampled, len(sampled))
+
+
+def rewards_of(answers: Sequence[SavedAnswer]) -> list[float]:
+    rewards = [answer.reward for answer in answers if answer.reward is not None]
+    if len(rewards) < len(answers):
+        sys.exit("The grader failed on a held-out answer, so the pairs are not complete.")
+    return rewards
+
+
+def passes_of(answers: Sequence[SavedAnswer]) -> list[float]:
+    return [float(answer.status == Status.PASSED) for answer in answers]
+
+
+def describe(name: str, answers: Sequence[SavedAnswer]) -> None:
+    finished = [answer for answer in answers if answer.status != Status.NO_ANSWER]
+    code_first = fmean(answer.response.lstrip().startswith("```") for answer in answers)
+    print(
+        f"{name}: reward {fmean(rewards_of(answers)):+.2f}, passed {sum(passes_of(answers)):.0f} of {len(answers)}, "
+        f"finished the code block {len(finished)}, began with it {code_first:.0%}",
+        flush=True,
+    )
+
+
+def compare(name: str, ours: Sequence[SavedAnswer], theirs: Sequence[SavedAnswer], families: list[str]) -> None:
+    for figure, values_of in (("reward", rewards_of), ("pass rate", passes_of)):
+        gap = paired_gap([a - b for a, b in zip(values_of(ours), values_of(theirs), strict=True)], families)
+        print(f"  {name}, {figure}: {gap.mean:+.3f} ({gap.low:+.3f} to {gap.high:+.3f}), p = {gap.p_value:.2g}")
+
+
+def main(run_dir: str, controls: str = "3", *overrides: str) -> None:
+    recipe = load_recipe("countdown-es", [*SETTINGS, f"run.dir={run_dir}", *overrides])
+    if status := launch(recipe, loopback_only=True):
+        sys.exit(status)
+    run = RunDir(recipe.run_dir)
+    families = [str(row.metadata.get("family", number)) for number, row in enumerate(run.rows("eval"))]
+    before, after = run.answers("eval", 0), run.answers("eval", recipe.steps)
+    describe("\nBefore", before)
+    describe("After ES", after)
+    compare("ES less before", after, before, families)
+    for number in range(1, int(controls) + 1):
+        describe(f"Control {number}", shuffled := control(run, number))
+        compare("control less before", shuffled, before, families)
+        compare("ES less control", after, shuffled, families)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
