@@ -1,15 +1,25 @@
-"""How often the grader agrees with known verdicts. Usage: python benchmarks/agreement.py DATA_FOLDER"""
+"""How often the grader agrees with known verdicts, and how often the wasm backend agrees with the native one.
+
+Usage: python benchmarks/agreement.py DATA_FOLDER [wasm]
+"""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import reference_data
+from reference_data import Known
 
-from rl_train_slime.rewards import Grader, Status
+from rl_train_slime.data.bundled import SOURCES, bundled_rows
+from rl_train_slime.rewards import Answer, Grader, Status, Verdict
+from rl_train_slime.rewards.harness.tally import NEEDS_PYTEST
+from rl_train_slime.sandbox import WASM, Limits
+
+Sets = dict[str, tuple[str, list[Known]]]
 
 
-def main(data: Path) -> None:
-    sets = {
+def sets_in(data: Path) -> Sets:
+    return {
         "KodCode, Qwen2.5": ("kodcode", reference_data.kodcode_answers(data, "graded-answers.jsonl")),
         "KodCode, DeepSeek-R1": ("kodcode", reference_data.kodcode_answers(data, "thinking-answers.jsonl")),
         "HumanEval": ("oci", reference_data.humaneval(data)),
@@ -17,9 +27,36 @@ def main(data: Path) -> None:
         "MBPP, sanitized": ("oci", reference_data.sanitized_mbpp(data)),
         "APPS": ("stdio", reference_data.apps(data)),
     }
+
+
+def bundled() -> list[Known]:
+    return [
+        Known(about["id"], Answer(row["prompt"], reference_data.as_response(about["reference"]), row["label"]), True)
+        for source in SOURCES
+        for row in bundled_rows(source, as_asserts=True)
+        for about in [row["metadata"]]
+    ]
+
+
+def verdicts_on(known: list[Known], reward: str, backend: str = Limits.backend) -> list[Verdict]:
+    with Grader(reward, Limits(backend=backend)) as grader:
+        return grader.grade(each.answer for each in known)
+
+
+def against_the_native_backend(sets: Sets) -> None:
+    """KodCode's tests are read as scripts, so that wrong answers are compared too."""
+    for title, (reward, known) in (sets | {"Bundled": ("oci", bundled())}).items():
+        native, wasm = (verdicts_on(known, reward.replace("kodcode", "oci"), each) for each in (Limits.backend, WASM))
+        run = [row for row in zip(known, native, wasm, strict=True) if NEEDS_PYTEST not in row[2].detail]
+        differences = [row for row in run if replace(row[1], detail="") != replace(row[2], detail="")]
+        print(f"{title}: {len(run) - len(differences)} of {len(run)} agree; {len(known) - len(run)} need pytest")
+        for each, *verdicts in differences:
+            print(f"  {each.name}:", *(f"{one.status} {one.detail[:100]!a}" for one in verdicts), flush=True)
+
+
+def against_known_verdicts(sets: Sets) -> None:
     for title, (reward, known) in sets.items():
-        with Grader(reward) as grader:
-            verdicts = grader.grade(each.answer for each in known)
+        verdicts = verdicts_on(known, reward)
         pairs = zip(known, verdicts, strict=True)
         differences = [(each, verdict) for each, verdict in pairs if each.passes != (verdict.status is Status.PASSED)]
         together = sum("in one process" in verdict.detail for verdict in verdicts)
@@ -29,4 +66,5 @@ def main(data: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    compare = against_the_native_backend if sys.argv[2:] == [WASM] else against_known_verdicts
+    compare(sets_in(Path(sys.argv[1])))

@@ -6,7 +6,9 @@ Usage: python benchmarks/cpu_per_sample.py DATA_FOLDER [PROBLEMS]
 import ast
 import contextlib
 import itertools
+import operator
 import random
+import re
 import sys
 import tempfile
 import time
@@ -23,10 +25,12 @@ from rl_train_slime.rewards import Answer, Grader, Status
 from rl_train_slime.rewards.extraction import code_blocks, final_text
 from rl_train_slime.rewards.harness.names import Uses
 from rl_train_slime.rewards.harness.program import choose_program
+from rl_train_slime.sandbox import WASM, Limits
 
 GROUP = 8
 PYTEST_TARGET, ASSERTS_TARGET = 15, 2.5
 _HEAVY_SECONDS = 0.05
+_IMPORT = re.compile(r"^\s*(?:import|from(?= +[\w.]+ +import)) +(\w+)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,11 @@ class Group:
 
     def answers(self, label: str | None = None) -> list[Answer]:
         return [Answer(self.prompt, reference_data.as_response(code), label or self.label) for code in self.programs]
+
+    def needs_packages(self) -> bool:
+        """WebAssembly has none, and would be quick to fail."""
+        imported = {name for source in (self.label, *self.programs) for name in _IMPORT.findall(source)}
+        return not imported <= {*sys.stdlib_module_names, "solution", "pytest"}
 
     def as_asserts(self) -> str | None:
         """The bodies of its tests as one script, if they need nothing of pytest's."""
@@ -52,9 +61,9 @@ class Group:
 class Meter:
     """A warm grader with one worker, and all the CPU time that it and its processes use."""
 
-    def __init__(self, reward: str) -> None:
+    def __init__(self, reward: str, backend: str = Limits.backend) -> None:
         others = set(psutil.Process().children())
-        self.grader = Grader(reward, workers=1)
+        self.grader = Grader(reward, Limits(backend=backend), workers=1)
         self.grader.grade([Answer("", reference_data.as_response("x = 1"), "def test(): assert x")])
         [self._server] = set(psutil.Process().children()) - others
         self.seconds_to_start = self._seconds_elsewhere()
@@ -115,19 +124,19 @@ def main(data: Path, problems: int) -> bool:
                 groups.append(group)
 
     with tempfile.TemporaryDirectory() as folder, contextlib.closing(Forks(Path(folder))) as forks:
-        files, asserts = Meter("kodcode"), Meter("oci")
+        files, asserts, wasm = Meter("kodcode"), Meter("oci"), Meter("oci", WASM)
         forks.cpu_seconds(GROUP)
-        with files.grader, asserts.grader:
-            processes, floors, agreeing = [], [], 0
+        with files.grader, asserts.grader, wasm.grader:
+            processes, floors, agreeing, alike = [], [], 0, list[bool]()
             for group in groups:
                 runs = [run_pytest(code, group.label, seconds=30) for code in group.programs]
                 processes += [seconds for _, seconds in runs]
                 passes = files.grade(group.answers())
                 agreeing += sum(ours == theirs for ours, (theirs, _) in zip(passes, runs, strict=True))
-                if script := group.as_asserts():
+                if (script := group.as_asserts()) and not group.needs_packages():
                     floors.append(forks.cpu_seconds(GROUP) / GROUP)
-                    asserts.grade(group.answers(script))
-            ours, ours_asserts = files.seconds_a_sample(), asserts.seconds_a_sample()
+                    alike += map(operator.eq, asserts.grade(group.answers(script)), wasm.grade(group.answers(script)))
+            ours, ours_asserts, ours_wasm = (meter.seconds_a_sample() for meter in (files, asserts, wasm))
 
     faster, dearer = fmean(processes) / ours, ours_asserts / fmean(floors)
     print(f"{len(groups)} problems in groups of {GROUP}; {heavy} left out for their answers' own work")
@@ -136,8 +145,12 @@ def main(data: Path, problems: int) -> bool:
     print(f"pytest files      {1000 * ours:7.1f} ms: {faster:.1f} times less; the target is {PYTEST_TARGET}")
     print(f"one confined fork {1000 * fmean(floors):7.1f} ms")
     print(f"asserts           {1000 * ours_asserts:7.1f} ms: {dearer:.2f} forks; the target is {ASSERTS_TARGET}")
-    print(f"starting a worker {1000 * files.seconds_to_start:7.0f} ms, once")
-    return faster >= PYTEST_TARGET and dearer <= ASSERTS_TARGET
+    print(f"asserts on WASM   {1000 * ours_wasm:7.1f} ms: {ours_wasm / ours_asserts:.2f} of that; the target is 1")
+    print(f"{sum(alike)} of {len(alike)} verdicts on asserts are the same on WASM")
+    print(
+        f"starting a worker {1000 * files.seconds_to_start:7.0f} ms, once; on WASM {1000 * wasm.seconds_to_start:.0f}"
+    )
+    return faster >= PYTEST_TARGET and dearer <= ASSERTS_TARGET and ours_wasm <= ours_asserts
 
 
 if __name__ == "__main__":

@@ -46,6 +46,11 @@ class Papers:
         start = _HEADER_BYTES + self._job_bytes
         return os.pread(self._job_file, os.fstat(self._job_file).st_size - start, start).decode(errors="surrogatepass")
 
+    def encoded(self) -> tuple[bytes, bytes]:
+        """The job and the text, for passing on unread."""
+        both = os.pread(self._job_file, os.fstat(self._job_file).st_size - _HEADER_BYTES, _HEADER_BYTES)
+        return both[: self._job_bytes], both[self._job_bytes :]
+
     def record(self, kind: str, value: Any) -> None:
         self._write(self._report_file, b"\n%b%b\n" % (self._seal, self._encode([kind, value]).encode()))
 

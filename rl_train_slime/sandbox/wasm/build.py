@@ -1,5 +1,6 @@
 """The two slow steps: CPython and our code become a component, and that becomes this machine's code."""
 
+import logging
 import os
 import subprocess
 import sys
@@ -7,11 +8,13 @@ import tempfile
 from pathlib import Path
 
 from rl_train_slime.sandbox.contract import SandboxFault
+from rl_train_slime.sandbox.wasm import immortal
 from rl_train_slime.sandbox.wasm.protocol import WORLD
 
 _PACKAGE = Path(__file__).parents[2]
 _SOURCES = (
-    *("sandbox/contract.py", "sandbox/plain_source.py", "sandbox/wasm/protocol.py", "sandbox/wasm/inside/*.py"),
+    *("sandbox/contract.py", "sandbox/heap.py", "sandbox/plain_source.py"),
+    *("sandbox/wasm/immortal.py", "sandbox/wasm/protocol.py", "sandbox/wasm/inside/*.py"),
     *("rewards/crossing/*.py", "rewards/harness/*.py", "servers/execution/whole_program.py"),
 )
 _APP = "rl_train_slime.sandbox.wasm.inside.app"
@@ -44,6 +47,12 @@ def componentize(files: dict[str, bytes], target: Path) -> None:
 
 def compile_for_this_machine(component: Path, target: Path) -> None:
     _run("wasmtime", [str(ENGINE_SCRIPT), str(component), str(target)], None, {})
+    compiled = bytearray(target.read_bytes())
+    try:
+        immortal.mark_objects(compiled)
+    except ValueError as error:
+        logging.getLogger(__name__).warning("The wasm sandbox will be a little slower, because %s.", error)
+    target.write_bytes(compiled)
 
 
 def _run(tool: str, arguments: list[str], folder: Path | None, variables: dict[str, str]) -> None:

@@ -17,10 +17,11 @@ from wasmtime.component import Component, Linker
 
 from rl_train_slime.sandbox.budget import Stop
 from rl_train_slime.sandbox.contract import Ending
+from rl_train_slime.sandbox.wasm import quick_calls
 from rl_train_slime.sandbox.wasm.engine import make_engine
 from rl_train_slime.sandbox.wasm.protocol import AS_TEXT
 
-_SNAPSHOT_BYTES = 48 << 20
+_SNAPSHOT_BYTES = 36 << 20
 _MOST_BYTES = 4 << 30
 _FIRST_SECOND = 1_750_000_000  # In June 2025.
 _FUEL_A_REQUEST, _FUEL_A_RANDOM_BYTE = 100_000, 10_000  # Or a loop of them would meet only the backstop.
@@ -53,11 +54,12 @@ class Runtime:
         self.entry, self.memory_bytes = entry, min(_SNAPSHOT_BYTES + (memory_mb << 20), _MOST_BYTES)
         self.engine = make_engine()
         self.component = Component.deserialize_file(self.engine, compiled)
+        self.live: Any = self.component.get_export_index("live")
         self.linker = Linker(self.engine)
         self.linker.add_wasip2()
         self.linker.allow_shadowing = True
         with self.linker.root() as root:
-            root.add_func("ask", _ask)
+            quick_calls.add(root, "ask", _ask)
             for name in self.component.type.imports(self.engine):
                 if functions := _OUR_WASI.get(name.partition("@")[0]):
                     with root.add_instance(name) as interface:
@@ -79,8 +81,9 @@ class Instance:
         self._store.set_wasi(wasi)
         self._store.set_limits(memory_size=runtime.memory_bytes)
         self._store.set_fuel(_MOST_BYTES)
-        self._live: Any = runtime.linker.instantiate(self._store, runtime.component).get_func(self._store, "live")
+        self._live: Any = runtime.linker.instantiate(self._store, runtime.component).get_func(self._store, runtime.live)
         self._fuel = 0
+        self.ended_by: BaseException | None = None
 
     def live(self, owner: Owner, role: str, seed: str, data: bytes, fuel: int) -> bytes:
         """Raises Ended, OutOfFuel, or whatever `owner` did. After any of those it can only be closed."""
@@ -88,12 +91,12 @@ class Instance:
         vars(self).pop("entropy", None)
         self._store.set_fuel(fuel)
         try:
-            result: str = self._live(self._store, role, self._entry, seed, data.decode(AS_TEXT))
+            result = quick_calls.call(self._live, self._store, role, self._entry, seed, data.decode(AS_TEXT))
             return result.encode(AS_TEXT, errors="replace")
         except wasmtime.ExitTrap as ending:
             raise Ended(ending.code) from None
         except wasmtime.WasmtimeError:
-            raise (Ended(-signal.SIGABRT) if self._store.get_fuel() else OutOfFuel) from None
+            raise self.ended_by or (Ended(-signal.SIGABRT) if self._store.get_fuel() else OutOfFuel()) from None
 
     @cached_property
     def entropy(self) -> random.Random:
@@ -114,9 +117,13 @@ class Instance:
         self._store.close()
 
 
-def _ask(_: object, kind: str, data: str) -> str:
-    reply: bytes = _running.instance.owner.answer(kind, data.encode(AS_TEXT, errors="replace"))
-    return reply.decode(AS_TEXT)
+def _ask(kind: str, data: str) -> str | None:
+    instance: Instance = _running.instance
+    try:
+        return instance.owner.answer(kind, data.encode(AS_TEXT, errors="replace")).decode(AS_TEXT)
+    except BaseException as error:
+        instance.ended_by = error
+        return None
 
 
 def _nanoseconds(_: object) -> int:

@@ -23,17 +23,17 @@ class Job:
     def __init__(self, runtime: Runtime, judge: Instance, papers: Papers, allowance: Allowance, launch: Launch) -> None:
         self._runtime, self._judge, self._papers = runtime, judge, papers
         self._allowance, self._launch = allowance, launch
-        self._job, self._text = json.dumps(papers.job()).encode(), papers.text().encode(errors="surrogatepass")
-        self._seeds = hashlib.sha256(self._job)
+        job, text = papers.encoded()
+        self._orders, self._seeds = protocol.packed(job, text), hashlib.sha256(job)
         self._guest: _Guest | None = None
         self._fuel_at_last_reading: int | None = None
         self.judge_may_stay = True
 
     def run(self) -> None:
         """Raises Stop unless the judge lived to say how it ended."""
-        seed = hashlib.sha256(self._text + self._job).hexdigest()
+        seed = hashlib.sha256(self._orders).hexdigest()
         try:
-            said = self._judge.live(self, protocol.JUDGE, seed, self._job, self._allowance.for_the_judge())
+            said = self._judge.live(self, protocol.JUDGE, seed, self._orders, self._allowance.for_the_judge())
         except OutOfFuel:
             raise self._allowance.out_of_fuel() from None
         except Ended as ended:
@@ -54,8 +54,6 @@ class Job:
                 self._new_guest(b"", None)
             case protocol.RUN, _:
                 return self._run_guest(data)
-            case protocol.TEXT, _:
-                return self._text
             case protocol.SEND, _:
                 with _as_misuse():
                     self._papers.record("message", json.loads(data))

@@ -23,7 +23,7 @@ JUDGE, GUEST = "judge", "guest"
 
 EXCHANGE, SLEEP = "exchange", "sleep"
 """All that a guest may ask for."""
-SEND, TEXT, START, RUN, WAIT, ALLOW, RETIRE = "send", "text", "start", "run", "wait", "allow", "retire"
+SEND, START, RUN, WAIT, ALLOW, RETIRE = "send", "start", "run", "wait", "allow", "retire"
 
 
 def packed(*parts: bytes) -> bytes:

@@ -1,17 +1,18 @@
 """The life of an instance, as a judge or as a guest."""
 
 import contextlib
-import gc
 import io
 import json
 import pkgutil
 import random
+import sys
 from typing import Any, NoReturn
 
 import wit_world  # type: ignore[import-not-found]
 
+from rl_train_slime.sandbox import heap
 from rl_train_slime.sandbox.contract import Guest, Handler, Ran, Wire, ending_of
-from rl_train_slime.sandbox.wasm import protocol
+from rl_train_slime.sandbox.wasm import immortal, protocol
 from rl_train_slime.sandbox.wasm.inside import library, likeness
 from rl_train_slime.sandbox.wasm.protocol import AS_TEXT, ENTRIES, packed, unpacked
 
@@ -52,14 +53,14 @@ class _Wire:
 
 
 class _Host:
-    def __init__(self) -> None:
-        self._wire = _Wire()
+    def __init__(self, text: bytes) -> None:
+        self._text, self._wire = text, _Wire()
 
     def send(self, message: Any) -> None:
         _ask(protocol.SEND, _encode(message).encode())
 
     def text(self) -> str:
-        return _ask(protocol.TEXT).decode(errors="surrogatepass")
+        return self._text.decode(errors="surrogatepass")
 
     def talk_to_guest(self) -> Wire:
         _ask(protocol.START)
@@ -84,11 +85,12 @@ class WitWorld(wit_world.WitWorld):  # type: ignore[misc]
     """componentize-py looks for this name."""
 
     def live(self, role: str, entry: str, seed: str, data: str) -> str:
-        random.seed = _seed
+        random.seed, sys.argv[:] = _seed, _ARGUMENTS
         _seed(int(seed, 16))
         handler, guest = _SERVED[entry]
         if role == protocol.JUDGE:
-            return _encode(ending_of(lambda: handler(_decode(data), _Host())))
+            job, text = unpacked(data.encode(AS_TEXT))
+            return _encode(ending_of(lambda: handler(_decode(job.decode()), _Host(text))))
         wire, status = _Wire(data.encode(AS_TEXT)), 1
         with contextlib.suppress(BaseException):
             status = guest(wire)
@@ -116,7 +118,9 @@ library.preload()
 _SERVED = {entry: _warmed_up(entry) for entry in ENTRIES}
 library.take_along()
 likeness.imitate_a_large_machine()
+likeness.name_the_standard_streams()
 # componentize-py would call this as each instance starts, and draw thousands of bytes from the server.
 random.seed = lambda *_: None  # type: ignore[assignment]
-gc.collect()
-gc.freeze()  # Otherwise each instance's first collection writes to every page.
+_ARGUMENTS = list(sys.argv)  # It also empties these.
+immortal.list_objects()
+heap.settle_in_wasm()

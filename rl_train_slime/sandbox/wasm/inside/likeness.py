@@ -1,5 +1,6 @@
 """Hides the ways in which WebAssembly's CPython would most often fail an answer that is right on Linux."""
 
+import builtins
 import functools
 import importlib
 import math
@@ -10,6 +11,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+_STREAMS = {"/dev/stdin": 0, "/dev/stdout": 1, "/dev/stderr": 2}
 _DEEPEST_THROUGH_C = 3000  # The C stack has 1 MiB, which holds little more than this many calls through a cache.
 
 
@@ -34,6 +36,18 @@ def hand_over_sleep(pass_time: Callable[[float], object]) -> None:
         pass_time(seconds)
 
     _replace(time, sleep=sleep)
+
+
+def name_the_standard_streams() -> None:
+    real = builtins.open
+
+    @functools.wraps(real)
+    def open_a_stream_too(file: Any, *arguments: Any, **keywords: Any) -> Any:
+        if isinstance(file, str) and file in _STREAMS:
+            file, keywords = _STREAMS[file], keywords | {"closefd": False}
+        return real(file, *arguments, **keywords)
+
+    _replace(builtins, open=open_a_stream_too)
 
 
 def imitate_a_large_machine() -> None:
