@@ -1,7 +1,9 @@
 """Tiny models of each family, made by transformers, and their weights as safetensors itself reads them."""
 
+import itertools
 import json
 import shutil
+from collections import OrderedDict
 
 from support import LLAMA3_ROPE, write_model
 
@@ -90,6 +92,26 @@ def edited_copy(model, folder, edit=lambda weights: None, **settings):
     edit(weights)
     save_file(weights, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(json.loads((model / "config.json").read_text()) | settings))
+    return folder
+
+
+def as_deepseek_published(folder, shards=2):
+    """In place: the tokenizer is labelled as Llama's, and the weights go into `shards` .bin files, if any."""
+    import torch
+
+    config = folder / "tokenizer_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"tokenizer_class": "LlamaTokenizerFast"}))
+    if not shards:
+        return folder
+    weights = weights_in(folder)
+    names = [f"pytorch_model-{number + 1}.bin" for number in range(shards)] if shards > 1 else ["pytorch_model.bin"]
+    files = dict(zip(sorted(weights), itertools.cycle(names)))
+    for name in names:
+        torch.save(OrderedDict((key, weights[key].clone()) for key in files if files[key] == name), folder / name)
+    for file in folder.glob("model*"):
+        file.unlink()
+    if shards > 1:
+        (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
     return folder
 
 

@@ -10,12 +10,13 @@ from rl_train_slime.checkpoints.dist_writer import write_step
 from rl_train_slime.checkpoints.hugging_face import Safetensors
 from rl_train_slime.checkpoints.layout import weights_of
 from rl_train_slime.checkpoints.locations import RELEASE, TRACKER
+from rl_train_slime.checkpoints.mending import fetch_usable_model
 from rl_train_slime.checkpoints.origin import write_origin
 from rl_train_slime.checkpoints.staging import Target, sync
 from rl_train_slime.errors import refuse_if_any, some_of
 from rl_train_slime.files import write_text
 from rl_train_slime.models.architecture import Architecture, read_architecture
-from rl_train_slime.models.source import ModelSource, fetch_model
+from rl_train_slime.models.source import ModelSource
 from rl_train_slime.models.tensor_files import FLOAT_BYTES, Tensor, total_bytes
 from rl_train_slime.progress import byte_progress
 
@@ -25,9 +26,9 @@ def convert_model(model: ModelSource, folder: Path, *, force: bool = False, veri
     architecture = read_architecture(model.config, model.name)
     target = Target.checked(folder, TRACKER, force, [model.folder] if model.folder else [])
     with target.staged() as staged:
-        if model.on_hub and model.missing_weights():
+        if model.pickled_files() or (model.on_hub and model.missing_weights()):
             target.require_space(architecture.parameters * FLOAT_BYTES["BF16"])  # Rather than after the download.
-            model = fetch_model(model)
+            model = fetch_usable_model(model)
             architecture = read_architecture(model.config, model.name)
         source = Safetensors.of(model)
         tensors = checked_tensors(source, architecture)

@@ -36,7 +36,7 @@ class Safetensors:
             raise UserError(f"{folder} has both {SINGLE_FILE} and the shards of {INDEX_FILE}. Remove the stale one.")
         if not any(folder.glob("*.safetensors")):
             raise UserError(
-                f"{folder} has no .safetensors files. For weights in .bin files, load the model in transformers "
+                f"{folder} has no .safetensors files. For weights in another form, load the model in transformers "
                 "and save it again."
             )
         files = cls(folder, names)

@@ -71,11 +71,12 @@ def read_object(place: Place) -> Any:
 class StoredChunk:
     """One tensor of an archive. Its checksum is compared once all of it has been read, in order."""
 
-    def __init__(self, place: Place, tensor: Tensor, key: str) -> None:
+    def __init__(self, place: Place, tensor: Tensor, key: str, saved: Any = None) -> None:
+        """`saved` is the tensor's part of the pickle, if that has others too."""
         self._file, self._key = place.file, key
         try:
             with _opened(place) as (archive, stream):
-                member, self._skipped = _find_bytes(archive, tensor)
+                member, self._skipped = _find_bytes(archive, tensor, saved or _unpickled(archive))
                 stream.seek(member.header_offset)
                 header_bytes = MEMBER_HEADER.size + sum(MEMBER_HEADER.unpack(stream.read(MEMBER_HEADER.size)))
             if member.header_offset + header_bytes + member.file_size > place.length:
@@ -101,9 +102,8 @@ class StoredChunk:
         return UserError(f"{self._key} is damaged in {self._file}: {reason}.")
 
 
-def _find_bytes(archive: zipfile.ZipFile, tensor: Tensor) -> tuple[zipfile.ZipInfo, int]:
+def _find_bytes(archive: zipfile.ZipFile, tensor: Tensor, saved: Any) -> tuple[zipfile.ZipInfo, int]:
     """The member that holds the tensor, and the number of bytes in it before the tensor's."""
-    saved = _unpickled(archive)
     storage, offset, shape, strides, *_ = saved.arguments
     _, kind, storage_name, *_ = storage.target
     if (saved.function, kind, shape) != (REBUILD, Name("torch", STORAGES[tensor.dtype]), tensor.shape):

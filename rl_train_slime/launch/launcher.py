@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 
+from rl_train_slime.checkpoints.mending import fetch_usable_model, find_usable_model
 from rl_train_slime.data.rows import Row
 from rl_train_slime.engines.plan import Plan
 from rl_train_slime.errors import UserError
@@ -20,7 +21,7 @@ from rl_train_slime.launch.retention import Pruner, pass_over_later_saves
 from rl_train_slime.launch.summary import describe, write_summary
 from rl_train_slime.launch.supervision import Supervision
 from rl_train_slime.launch.tracking import wandb_variables
-from rl_train_slime.models.source import fetch_model, find_model
+from rl_train_slime.models.source import fetch_model
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.runs import RunDir, Split
 
@@ -28,11 +29,10 @@ from rl_train_slime.runs import RunDir, Split
 def launch(recipe: Recipe, *, loopback_only: bool = False, amend: Callable[[Plan], Plan] = lambda plan: plan) -> int:
     """Train, and return the trainer's exit status."""
     checked = preflight(recipe)
-    recipe, sources = checked.recipe, [checked.model]
-    if reward_server.is_ours_to_start(recipe):
-        sources.append(reward_server.model_of(recipe))
-    downloads = any(source.missing_weights() for source in sources)
-    model, *_ = [fetch_model(source) for source in sources]
+    recipe = checked.recipe
+    served = [reward_server.model_of(recipe)] if reward_server.is_ours_to_start(recipe) else []
+    downloads = any(source.missing_weights() for source in [checked.model, *served])
+    model, *_ = [fetch_usable_model(checked.model), *map(fetch_model, served)]
     if downloads:
         checked = preflight(recipe)  # The first pass saw no weights, and perhaps only a recorded config.json.
     for note in checked.notes:
@@ -100,7 +100,7 @@ def _train(run: RunDir, recipe: Recipe, plan: Plan, step: int, lock: int, loopba
             with run.log_file.open("a", encoding="utf-8") as log:
                 print(notice, file=log)
             step = _step_to_go_on_from(run, recipe, {})
-            argv = make_plan(recipe, find_model(recipe.model.path), plan.argv[0]).argv
+            argv = make_plan(recipe, find_usable_model(recipe.model.path), plan.argv[0]).argv
             plan = plan.model_copy(update={"argv": argv})
     return status
 

@@ -2,6 +2,7 @@
 
 import sys
 
+from rl_train_slime.checkpoints.mending import find_usable_model, flaws_of
 from rl_train_slime.engines.plan import Plan
 from rl_train_slime.engines.saves import Save, last_whole
 from rl_train_slime.engines.slime.checkouts import checkout_problems
@@ -9,7 +10,7 @@ from rl_train_slime.engines.slime.flag_table import flag_problems, recorded_tabl
 from rl_train_slime.errors import refuse_if_any
 from rl_train_slime.launch import reward_server
 from rl_train_slime.launch.engine_table import engine_of
-from rl_train_slime.models.source import ModelSource, find_model
+from rl_train_slime.models.source import ModelSource
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.runs import RunDir
 
@@ -18,7 +19,7 @@ WIDEST_GSPO_CLIP = 0.05
 
 def dry_run(recipe: Recipe) -> Plan:
     """The plan, once it has passed every check that needs neither the data nor the hardware."""
-    model = find_model(recipe.model.path)
+    model = find_usable_model(recipe.model.path)
     # The table answers at once and slime's parser takes many seconds, so the parser only gets the last word.
     doubted = flag_problems(recipe.slime, recorded_table()) and not checkout_problems()
     refuse_if_any(
@@ -29,7 +30,10 @@ def dry_run(recipe: Recipe) -> Plan:
 
 def make_plan(recipe: Recipe, model: ModelSource, python: str) -> Plan:
     plan = engine_of(recipe).make_plan(recipe, model, python)
-    return reward_server.with_server(plan.model_copy(update={"notes": plan.notes + _notes(recipe)}), recipe)
+    notes = plan.notes + _notes(recipe)
+    if flaws := flaws_of(model):
+        notes.append(f"A launch trains a corrected copy of the model, because {' and '.join(flaws)}.")
+    return reward_server.with_server(plan.model_copy(update={"notes": notes}), recipe)
 
 
 def _notes(recipe: Recipe) -> list[str]:

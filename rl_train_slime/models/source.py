@@ -16,6 +16,7 @@ TEMPLATES_FOLDER = "additional_chat_templates"
 DESCRIPTION_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", f"{TEMPLATES_FOLDER}/*.jinja"]
 WANTED_FILES = [*DESCRIPTION_FILES, "*.safetensors"]
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+PICKLED_FILE, PICKLED_INDEX = "pytorch_model.bin", "pytorch_model.bin.index.json"
 
 
 @dataclass(frozen=True)
@@ -35,9 +36,9 @@ class ModelSource:
     def on_hub(self) -> bool:
         return not Path(self.name).expanduser().is_dir()
 
-    def weight_map(self) -> dict[str, str]:
+    def weight_map(self, index_name: str = INDEX_FILE) -> dict[str, str]:
         """Each tensor's file. Empty for a model that is not sharded."""
-        index = Path(self.location) / INDEX_FILE
+        index = Path(self.location) / index_name
         if not index.exists():
             return {}
         match read_json(index).get("weight_map"):
@@ -48,6 +49,13 @@ class ModelSource:
     def weight_files(self) -> list[str]:
         return sorted(set(self.weight_map().values())) or [SINGLE_FILE]
 
+    def pickled_files(self) -> list[str]:
+        """The weights of a model that shows no sign of safetensors. Those that an index lists may yet be missing."""
+        if self.folder is None or any(self.folder.glob("*.safetensors*")):
+            return []
+        single = [PICKLED_FILE] if (self.folder / PICKLED_FILE).exists() else []
+        return sorted(set(self.weight_map(PICKLED_INDEX).values())) or single
+
     def missing_weights(self) -> list[str]:
         if self.folder is None:
             return ["config.json"]
@@ -56,8 +64,10 @@ class ModelSource:
     def lacks_tokenizer(self) -> bool:
         return self.folder is not None and not any((self.folder / name).exists() for name in TOKENIZER_FILES)
 
-    def missing_files(self) -> list[str]:
-        return self.missing_weights() + ["tokenizer.json"] * self.lacks_tokenizer()
+    def missing_files(self, *, may_be_pickled: bool = False) -> list[str]:
+        pickled = self.pickled_files() if may_be_pickled else []
+        absent = [name for name in pickled if not Path(self.location, name).exists()]
+        return (absent if pickled else self.missing_weights()) + ["tokenizer.json"] * self.lacks_tokenizer()
 
 
 def find_model(name: str, setting: str = "model.path") -> ModelSource:
@@ -80,11 +90,13 @@ def find_model(name: str, setting: str = "model.path") -> ModelSource:
     return _download(name, ["config.json"], setting)
 
 
-def fetch_model(model: ModelSource) -> ModelSource:
+def fetch_model(model: ModelSource, *, may_be_pickled: bool = False) -> ModelSource:
     """The model with all its files on disk. A whole cached copy is used without asking the hub."""
-    if model.on_hub and model.missing_files():
+    if model.on_hub and model.missing_files(may_be_pickled=may_be_pickled):
         model = _download(model.name, WANTED_FILES, model.setting)
-    if missing := model.missing_files():
+        if may_be_pickled and model.missing_weights():  # Only now, or a model that has both kinds would come twice.
+            model = _download(model.name, ["pytorch_model*.bin"], model.setting)
+    if missing := model.missing_files(may_be_pickled=may_be_pickled):
         raise UserError(describe_missing(model, missing))
     return model
 
@@ -97,6 +109,8 @@ def fetch_description(model: ModelSource) -> ModelSource:
 
 
 def describe_missing(model: ModelSource, missing: list[str]) -> str:
+    if SINGLE_FILE in missing and model.pickled_files():
+        return f"{model.setting} needs safetensors, and {model.location} has none. Save it again with transformers."
     return f"The model in {model.location} has missing or truncated files: {', '.join(missing)}. Download it again."
 
 

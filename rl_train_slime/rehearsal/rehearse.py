@@ -8,6 +8,7 @@ from pathlib import Path
 from unittest import mock
 
 from rl_train_slime.checkpoints.convert import convert_model
+from rl_train_slime.checkpoints.mending import fetch_usable_model, find_usable_model
 from rl_train_slime.data.rows import Row, read_rows
 from rl_train_slime.engines.machine import free_ports
 from rl_train_slime.engines.plan import Plan, Service
@@ -79,7 +80,7 @@ def _build(tiny: ModelSource, small: Recipe, rows: list[Row], python: str) -> No
 
 
 def _rehearse_slime(recipe: Recipe, full: Recipe) -> int:
-    full, model = with_served_model(full), find_model(recipe.model.path)
+    full, model = with_served_model(full), find_usable_model(recipe.model.path)
     architecture = read_architecture(model.config, model.name)
     trained_as_it_is = architecture.parameters <= stand_in.LARGEST_TRAINED_AS_IT_IS
     if trained_as_it_is:
@@ -88,7 +89,7 @@ def _rehearse_slime(recipe: Recipe, full: Recipe) -> int:
 
     small = settings.slime_on_cpu(settings.shortened(full))
     if trained_as_it_is:
-        model = fetch_model(model)
+        model = fetch_usable_model(model)
     else:
         model = stand_in.tiny_model(model, small.run_dir / "tiny-model")
         converted = str(small.run_dir / "tiny-model-converted") if converted_checkpoint(small) else None

@@ -69,10 +69,14 @@ def test_a_run_killed_between_the_two_saves_resumes_with_what_its_critic_had_lea
     assert 0 < max((exported[name] - weight).abs().max() for name, weight in start.items()) < 1e-3
 
 
-def test_the_asynchronous_loop_from_a_converted_model_with_tied_embeddings_and_a_grader_fault(command, monkeypatch):
+def test_the_asynchronous_loop_from_a_converted_bin_model_with_tied_embeddings_and_a_grader_fault(command, monkeypatch):
+    from tiny_models import as_deepseek_published
+
+    monkeypatch.setenv("HF_ASSETS_CACHE", str(Path("assets").absolute()))
     interruptions.settings(monkeypatch, ["a", "b", "c", "ungradable"])
     model = stand_in.tiny_model(ModelSource("Qwen3", QWEN3, None), Path("tiny").absolute())
     stand_in.build(model, read_rows("bundled:train"), rehearsal_python(), seed=0)
+    as_deepseek_published(Path("tiny"))
     succeeded(run(*RL_TRAIN, "convert", "--hf-checkpoint", "tiny", "--save", "converted"))
     start = ["model.path=tiny", "model.converted=converted", "parallel.pp=2", "gpus.train=2", "data.eval="]
     loop = ["train.asynchronous=true", "gpus.colocate=false", "train.kl_coef=0.01", "sandbox.max_fault_rate=1"]

@@ -29,3 +29,9 @@ def test_it_learns_from_its_reward(arguments, family):
     assert max(row["status/failed"] for row in rows) > 0
     assert max(row["status/error"] for row in rows) == 0
     assert max(row["grad_norm"] for row in rows) > 0
+
+
+def test_es_reaches_the_stand_in_judge_from_its_own_network(loopback_only):
+    succeeded(run(*loopback_only, *RL_TRAIN, "run", "countdown-es", "reward=truthrl", "run.dir=r", "--rehearse"))
+    assert "POST /v1/chat/completions" in Path("r/judge.log").read_text()
+    assert [row["status/error"] for row in read_jsonl("r/metrics.jsonl")] == [0, 0, 0]

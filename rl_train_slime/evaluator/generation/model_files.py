@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rl_train_slime.checkpoints.locations import ADAPTER_CONFIG, METADATA, saved_weights
+from rl_train_slime.checkpoints.mending import fetch_usable_model
 from rl_train_slime.errors import UserError
-from rl_train_slime.models.source import HUB_ID, fetch_model, find_model, read_json
+from rl_train_slime.models.source import HUB_ID, find_model, read_json
 
 _OPTION = "--model"
 _PIECES, _PIECE_BYTES = 64, 1 << 16
@@ -55,4 +56,4 @@ def find_files(name: str) -> ModelFiles:
 
 
 def _whole(name: str) -> Path:
-    return Path(fetch_model(find_model(name, _OPTION)).location)
+    return Path(fetch_usable_model(find_model(name, _OPTION)).location)
