@@ -34,7 +34,7 @@ LONGEST_TEXT = 1200
 def make_model(folder: Path, shape: str, device: str, dtype: Any) -> tuple[Any, Any]:
     """Saved in `folder` too. CodeRM-NT's architecture, whole or scaled down."""
     transformers.logging.disable_progress_bar()
-    save_tokenizer([row.prompt for row in read_rows("bundled:train")], 1000, folder)
+    save_tokenizer([row.prompt for row in read_rows("bundled:train")], [], 1000, folder)
     fewer = {"num_key_value_heads": 1, "vocab_size": 1000} if SHAPES[shape] else {}
     config = transformers.AutoConfig.for_model(**RECORDED_CONFIGS[DEFAULT_PATH] | SHAPES[shape] | fewer)
     torch.manual_seed(0)

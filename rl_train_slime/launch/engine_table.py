@@ -8,6 +8,7 @@ from rl_train_slime.engines.es import plan as es
 from rl_train_slime.engines.es import saves as es_saves
 from rl_train_slime.engines.local import plan as local
 from rl_train_slime.engines.local import saves as local_saves
+from rl_train_slime.engines.local.config import VLLM_MEMORY_SHARE
 from rl_train_slime.engines.plan import Plan
 from rl_train_slime.engines.saves import Save
 from rl_train_slime.engines.slime import layout
@@ -38,6 +39,8 @@ class Engine(ABC):
     """Keys that a resumed run may change, beside those of every engine."""
     to_save_memory = ""
     """How a message about memory goes on after it suggests a smaller model."""
+    generator, usual_memory_share = "SGLang", 1.0
+    """What `gpus.memory_share` is for, and the most that it takes without that key."""
 
     @abstractmethod
     def extra(self, recipe: Recipe) -> str | None:
@@ -76,6 +79,10 @@ class Engine(ABC):
         """Whether a server takes `gpus.memory_share` of that GPU."""
         return False
 
+    def gpu_bytes_while_generating(self, recipe: Recipe) -> float:
+        """For each parameter, what the trainer keeps on a GPU beside that share."""
+        return 0
+
     def installation_problems(self) -> list[str]:
         return []
 
@@ -100,6 +107,7 @@ class Engine(ABC):
 class Local(Engine):
     may_change = ("local.generation_batch", "local.micro_batch", "local.vllm")
     to_save_memory = ", or set local.lora_rank"
+    generator, usual_memory_share = "vLLM", VLLM_MEMORY_SHARE
 
     def extra(self, recipe: Recipe) -> str | None:
         return "vllm" if local.uses_vllm(recipe) else "local"
@@ -117,11 +125,20 @@ class Local(Engine):
         return 0 if recipe.local.lora_rank else ADAM_BYTES + FP32_BYTES * local.is_sharded(recipe)
 
     def gpu_bytes(self, recipe: Recipe, gpu: int) -> float:
-        sharers = local.gpus_used(recipe) if local.is_sharded(recipe) else 1
-        return self._training_bytes(recipe) / sharers if gpu < local.gpus_used(recipe) else 0
+        return self._training_bytes(recipe) / self._sharers(recipe) if gpu < local.gpus_used(recipe) else 0
+
+    def reserves_memory_on(self, recipe: Recipe, gpu: int) -> bool:
+        return local.uses_vllm(recipe) and gpu < local.gpus_used(recipe)
+
+    def gpu_bytes_while_generating(self, recipe: Recipe) -> float:
+        reference = FP32_BYTES if recipe.train.kl_coef else 0
+        return (FP32_BYTES if recipe.local.lora_rank else ADAM_BYTES + reference) / self._sharers(recipe)
 
     def cpu_bytes(self, recipe: Recipe) -> int:
         return 0 if local.gpus_used(recipe) else self._training_bytes(recipe)
+
+    def _sharers(self, recipe: Recipe) -> int:
+        return local.gpus_used(recipe) if local.is_sharded(recipe) else 1
 
     def _training_bytes(self, recipe: Recipe) -> int:
         return FP32_BYTES if recipe.local.lora_rank else ADAM_BYTES + FP32_BYTES
@@ -133,7 +150,8 @@ class Es(Engine):
     to_save_memory = ", or fewer es.workers"
 
     def extra(self, recipe: Recipe) -> str | None:
-        return "es"
+        """A cluster's workers run in the Python that started Ray, so an environment of ours would not reach them."""
+        return None if es.is_on_a_cluster(recipe) else "es"
 
     def problems(self, recipe: Recipe, model: ModelSource, parser_python: str | None) -> list[str]:
         return es.problems(recipe)

@@ -6,7 +6,7 @@ import re
 
 import psutil
 
-from rl_train_slime.engines.machine import gpu_count, is_free
+from rl_train_slime.engines.machine import gpu_count, gpu_memory, is_free, visible_gpus
 from rl_train_slime.errors import UserError, some_of
 from rl_train_slime.launch.dashboard import Dashboard
 from rl_train_slime.launch.engine_table import BF16_BYTES, engine_of
@@ -98,4 +98,19 @@ def memory_problems(recipe: Recipe, model: ModelSource) -> list[str]:
     return [
         f"Training {model.name} on the CPU takes at least {needed / GB:.0f} GB of memory, and this machine has "
         f"{memory / GB:.0f} GB. Choose a smaller model.path{engine_of(recipe).to_save_memory}."
+    ]
+
+
+def gpu_memory_problems(recipe: Recipe, model: ModelSource) -> list[str]:
+    """Adam's state exists only after the first step, so without this a run would fail in its second."""
+    engine, visible = engine_of(recipe), visible_gpus(os.environ | recipe.env)
+    kept = parameter_count(model) * engine.gpu_bytes_while_generating(recipe)
+    if not (kept and visible and engine.reserves_memory_on(recipe, 0) and (free := gpu_memory(visible[0]))):
+        return []
+    if kept + (reserved := free * (recipe.gpus.memory_share or engine.usual_memory_share)) <= free:
+        return []
+    return [
+        f"Training keeps {kept / GB:.0f} GB on each GPU while {engine.generator} takes {reserved / GB:.0f} GB, and "
+        f"GPU 0 has {free / GB:.0f} GB free. Shard over more GPUs, lower gpus.memory_share, or choose a smaller "
+        f"model.path{engine.to_save_memory}."
     ]

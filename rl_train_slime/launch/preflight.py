@@ -3,6 +3,7 @@
 import sys
 from dataclasses import dataclass
 
+from rl_train_slime.checkpoints.mending import find_usable_model
 from rl_train_slime.data.rows import Row
 from rl_train_slime.engines.machine import gpu_count
 from rl_train_slime.errors import UserError, noted_in, refuse_if_any
@@ -13,7 +14,7 @@ from rl_train_slime.launch.engine_table import engine_of
 from rl_train_slime.launch.planning import plan_problems
 from rl_train_slime.launch.resume import resume_step
 from rl_train_slime.launch.running_server import with_served_model
-from rl_train_slime.models.source import ModelSource, describe_missing, find_model
+from rl_train_slime.models.source import ModelSource, describe_missing
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.rewards import check_ready
 from rl_train_slime.rewards.catalogue import MODEL_REWARD
@@ -44,7 +45,7 @@ def preflight(recipe: Recipe) -> Checked:
     problems += not_installed + machine_checks.port_problems(recipe) + unready_rewards
     data = read_data(recipe, problems, notes)
     try:
-        model = find_model(recipe.model.path)
+        model = find_usable_model(recipe.model.path)
     except UserError as error:
         refuse_if_any(HEADING, [*problems, str(error)])
         raise
@@ -54,9 +55,9 @@ def preflight(recipe: Recipe) -> Checked:
     can_parse = not not_installed and gpu_count() > 0
     problems += plan_problems(recipe, model, parser_python=sys.executable if can_parse else None)
     problems += storage_problems(recipe, model, data)
-    if not model.on_hub and (missing := model.missing_files()):
+    if not model.on_hub and (missing := model.missing_files(may_be_pickled=True)):
         problems.append(describe_missing(model, missing))
-    problems += machine_checks.memory_problems(recipe, model)
+    problems += machine_checks.memory_problems(recipe, model) + machine_checks.gpu_memory_problems(recipe, model)
     with noted_in(problems):
         problems += reward_server_checks.problems(recipe, model)
     refuse_if_any(HEADING, problems)

@@ -55,6 +55,8 @@ def resume_step(recipe: Recipe, data: Mapping[Split, list[Row]]) -> int:
     if step == 0:
         return 0
     may_change = MAY_CHANGE + engine_of(recipe).may_change
+    if stored.sandbox.backend != recipe.sandbox.backend:
+        may_change += ("sandbox.fuel",)  # Only one backend has any.
     changes = [
         f"{key} was {old!r}, and is now {new!r}."
         for key, (old, new) in differences(stored, recipe).items()

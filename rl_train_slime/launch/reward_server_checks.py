@@ -69,9 +69,12 @@ def _gpu_problems(recipe: Recipe, policy: ModelSource, gpu: int, needed: int) ->
         return [f"{takes}{beside}, and GPU {gpu} has {free / GB:.0f} GB free. {REMEDY}"]
     # SGLang takes its share of what it finds free, which is all of it if a dead server is just being restarted.
     largest_share = (free - needed) * 100 // free / 100
-    if engine.reserves_memory_on(recipe, gpu) and (recipe.gpus.memory_share or 1) > largest_share:
+    if (
+        engine.reserves_memory_on(recipe, gpu)
+        and (recipe.gpus.memory_share or engine.usual_memory_share) > largest_share
+    ):
         return [
-            f"{takes} of the {free / GB:.0f} GB on GPU {gpu}, which it shares with SGLang. "
+            f"{takes} of the {free / GB:.0f} GB on GPU {gpu}, which it shares with {engine.generator}. "
             f"Set gpus.memory_share to at most {largest_share}, or gpus.reward to another GPU."
         ]
     return []

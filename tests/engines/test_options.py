@@ -86,3 +86,14 @@ def test_an_evaluation_that_a_kill_cut_off_is_made_up(tmp_path, steps, flag, val
     assert value in owed[flag]
     RunDir(tmp_path / "r").add_evaluation(Evaluation(10, 1, 0, 0, 1, 1, 0))
     assert flags_of(plan(*settings).argv).get(flag) != owed[flag]
+
+
+def test_the_schedule_of_a_last_evaluation_outlasts_any_warm_up(tmp_path):
+    write_megatron_checkpoint(tmp_path / "r/checkpoints", 9)
+    flags = flags_of(plan("train.steps=10", "eval.every=5", "train.warmup_steps=20").argv)
+    assert (flags["lr-warmup-iters"], flags["lr-decay-iters"]) == ("20", "21")
+
+
+def test_ppo_can_still_be_set_up_by_hand():
+    flags = flags_of(plan("slime.advantage-estimator=ppo", "slime.megatron-config-path=roles.yaml").argv)
+    assert (flags["advantage-estimator"], flags["megatron-config-path"]) == ("ppo", "roles.yaml")

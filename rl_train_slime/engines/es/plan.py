@@ -2,6 +2,7 @@
 
 import os
 from fnmatch import fnmatchcase
+from importlib.util import find_spec
 
 from rl_train_slime.engines.machine import gpu_count
 from rl_train_slime.engines.plan import Cluster, Plan
@@ -21,11 +22,15 @@ KEYS_READ = (
 )
 
 
+def is_on_a_cluster(recipe: Recipe) -> bool:
+    return bool(recipe.ray.address) or recipe.gpus.nodes > 1
+
+
 def gpus_used(recipe: Recipe) -> int:
     if recipe.local.device == "cpu":
         return 0
-    is_elsewhere = recipe.ray.address or recipe.gpus.nodes > 1
-    return recipe.gpus.train if recipe.local.device == "cuda" or is_elsewhere else min(recipe.gpus.train, gpu_count())
+    takes_all = recipe.local.device == "cuda" or is_on_a_cluster(recipe)
+    return recipe.gpus.train if takes_all else min(recipe.gpus.train, gpu_count())
 
 
 def problems(recipe: Recipe) -> list[str]:
@@ -50,6 +55,9 @@ def problems(recipe: Recipe) -> list[str]:
     if (workers := gpus_used(recipe) or recipe.es.workers) > recipe.es.population:
         key = "gpus.train" if gpus_used(recipe) else "es.workers"
         found.append(f"{workers} workers are more than es.population ({recipe.es.population}). Lower {key}.")
+    absent = [name for name in ("ray", "torch", "transformers") if not find_spec(name)]
+    if absent and is_on_a_cluster(recipe) and not recipe.slurm.image:
+        found.append(f"On a cluster ES runs in this Python, which lacks {', '.join(absent)}. Install the es extra.")
     return found
 
 

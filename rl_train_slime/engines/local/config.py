@@ -68,4 +68,9 @@ def vllm_settings(recipe: Recipe, longest_prompt: int) -> dict[str, Any]:
 
 def sharding_settings() -> dict[str, Any]:
     """Checkpoints are written whole, so that they load in transformers and on another number of GPUs."""
-    return {"fsdp": True, "fsdp_config": {"version": 2, "state_dict_type": "FULL_STATE_DICT"}}
+    return {
+        "fsdp": True,
+        "fsdp_config": {"version": 2, "state_dict_type": "FULL_STATE_DICT"},
+        # Or each GPU would keep a whole gradient until a step's last micro-batch.
+        "accelerator_config": {"gradient_accumulation_kwargs": {"sync_each_batch": True}},
+    }

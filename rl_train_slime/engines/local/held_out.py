@@ -1,8 +1,11 @@
 """Sample and grade answers to the held-out problems."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import GenerationConfig
 
@@ -61,8 +64,20 @@ def _sample(trainer: Any, recipe: Recipe, rows: list[Row]) -> list[list[int]]:
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []), torch.no_grad():
         torch.manual_seed(recipe.run.seed + trainer.accelerator.process_index)
         if trainer.use_vllm:
-            return list(trainer.sample_with_vllm([row.prompt for row in rows], recipe.eval.top_p))
+            with _numpy_seeded(torch.initial_seed()):
+                return list(trainer.sample_with_vllm([row.prompt for row in rows], recipe.eval.top_p))
         return _sample_in_batches(trainer, recipe, [templated(trainer.processing_class, row) for row in rows])
+
+
+@contextlib.contextmanager
+def _numpy_seeded(seed: int) -> Iterator[None]:
+    """vLLM takes each request's seed from numpy's global generator."""
+    before = np.random.get_state()
+    np.random.seed(seed % 2**32)
+    try:
+        yield
+    finally:
+        np.random.set_state(before)
 
 
 def _sample_in_batches(trainer: Any, recipe: Recipe, prompts: list[str]) -> list[list[int]]:

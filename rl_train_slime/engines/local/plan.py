@@ -56,6 +56,8 @@ def make_plan(recipe: Recipe, model: str, python: str) -> Plan:
         trainer = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={gpus}", *trainer]
     env = {"PYTHONUNBUFFERED": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_PROJECT": recipe.run.wandb_project}
     env["WANDB_DIR"] = str(recipe.run_dir)
+    if uses_vllm(recipe):
+        env["VLLM_NO_USAGE_STATS"] = "1"
     if not gpus:
         env["CUDA_VISIBLE_DEVICES"] = ""
     return Plan(argv=[python, "-P", *trainer], env=env | recipe.env, run_dir=str(recipe.run_dir), notes=_notes(recipe))

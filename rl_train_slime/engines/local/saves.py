@@ -14,12 +14,15 @@ SHARDED_FILES = ("optimizer.bin", "pytorch_model_fsdp.bin")
 
 class LocalSave(Save):
     def flaw(self) -> str | None:
-        sharded = [self.folder / name for name in SHARDED_FILES]
-        state = sharded if any(map(Path.exists, sharded)) else [self.folder / "optimizer.pt"]
+        state = [self.folder / name for name in (SHARDED_FILES if was_sharded(self) else ["optimizer.pt"])]
         needed = [self.folder / STATE_FILE, *state, self.folder / "scheduler.pt"]
         archives = {*state, *self.folder.glob("*.pt*")}
         states = filter(Path.exists, (self.folder / STATE_FILE, self.folder / POSITION_FILE))
         return missing(needed) or torn_archive(sorted(archives)) or torn_json(states) or torn_weights(self.folder)
+
+
+def was_sharded(save: Save) -> bool:
+    return any((save.folder / name).exists() for name in SHARDED_FILES)
 
 
 def saves(recipe: Recipe, run: RunDir) -> list[Save]:

@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -20,11 +21,12 @@ from rl_train_slime.engines.grading import grader_for
 from rl_train_slime.engines.local.config import grpo_settings, sharding_settings, vllm_settings
 from rl_train_slime.engines.local.held_out import evaluate_held_out
 from rl_train_slime.engines.local.rollout import Sampler
-from rl_train_slime.engines.local.saves import batches_drawn, position_file, saves
+from rl_train_slime.engines.local.saves import batches_drawn, position_file, saves, was_sharded
 from rl_train_slime.engines.local.trainer import Lesson, RolloutTrainer
 from rl_train_slime.engines.rollouts import rollout_metrics, training_reward
 from rl_train_slime.engines.saves import last_whole
 from rl_train_slime.engines.tokens import templated
+from rl_train_slime.errors import UserError
 from rl_train_slime.evaluation.gaming import describe_last
 from rl_train_slime.evaluation.saved_answers import some_groups
 from rl_train_slime.files import write_json
@@ -62,8 +64,11 @@ class Session(transformers.TrainerCallback):
         settings = grpo_settings(self.recipe, self.run, processes=processes, on_gpu=on_gpu, bf16=bf16)
         if on_gpu and self.recipe.local.vllm:
             settings |= vllm_settings(self.recipe, self._longest_prompt())
-        if on_gpu and self.recipe.local.shard and processes > 1:
+        if is_sharded := on_gpu and self.recipe.local.shard and processes > 1:
             settings |= sharding_settings()
+        if self.start and was_sharded(self.start) != is_sharded:
+            place = "one GPU or the CPU" if is_sharded else "several GPUs that shared the weights"
+            raise UserError(f"{self.start.folder} was trained on {place}, and can be resumed only in the same way.")
         trainer = RolloutTrainer(
             self.recipe,
             self._next_step,
@@ -76,6 +81,9 @@ class Session(transformers.TrainerCallback):
             callbacks=[self],
         )
         trainer.remove_callback(transformers.PrinterCallback)
+        if is_sharded and bf16:  # By default the GPUs' gradients are added up in bf16 too.
+            plugin = trainer.accelerator.state.fsdp_plugin
+            plugin.mixed_precision_policy = replace(plugin.mixed_precision_policy, reduce_dtype=torch.float32)
         if trainer.use_vllm:  # It has set a seed of its own, the same in every run.
             transformers.set_seed(self.recipe.run.seed + trainer.accelerator.process_index)
         return trainer
@@ -199,8 +207,8 @@ def main(run_dir: str, model: str, device: str) -> None:
     try:
         with grader_for(recipe, recipe.reward, int(os.environ.get("WORLD_SIZE", "1"))) as grader:
             Session(run, recipe, grader, model, on_gpu=device == "cuda").train()
-    except GraderFault as fault:
-        run.note_stop(str(fault))
+    except (GraderFault, UserError) as reason:
+        run.note_stop(str(reason))
         sys.exit(1)
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()

@@ -49,7 +49,8 @@ def _catching_up(recipe: Recipe, step: int, flags: dict[str, Flag]) -> dict[str,
             "rollout-function-path": replace(flags.get("rollout-function-path", Flag(False)), value=ROLLOUT_FUNCTION)
         }
     # With no rollouts slime only evaluates, but Megatron still wants a schedule that outlasts the warm-up.
-    return {"num-rollout": Flag(0, "train.steps"), "lr-decay-iters": Flag(step * recipe.train.optimizer_steps + 1)}
+    length = max(step, recipe.train.warmup_steps) * recipe.train.optimizer_steps + 1
+    return {"num-rollout": Flag(0, "train.steps"), "lr-decay-iters": Flag(length)}
 
 
 def _checkpoints(recipe: Recipe, model_folder: str, *, resuming: bool) -> dict[str, Flag]:

@@ -54,6 +54,6 @@ def _objection(name: str, value: FlagValue, ours: Flag | None, recipe: Recipe) -
         return None if ours else "the plan has no such flag to remove. Look for a --no- or --disable- form of it."
     if name == "group-rm" and recipe.data.eval:
         return "slime asserts at the first evaluation. Leave it out, or turn evaluation off with data.eval=."
-    if (name, value) == ("advantage-estimator", "ppo"):
+    if (name, value) == ("advantage-estimator", "ppo") and "megatron-config-path" not in recipe.slime:
         return "the critic would save over the actor. Set train.algorithm=ppo."
     return TRAPS.get(name)

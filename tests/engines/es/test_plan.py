@@ -1,4 +1,5 @@
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,7 @@ from support import SMALL_LLAMA, write_model
 
 from rl_train_slime.engines.es.draws import member_seeds, rows_of_step
 from rl_train_slime.errors import UserError
+from rl_train_slime.launch.launcher import trainer_python
 from rl_train_slime.launch.machine_checks import memory_problems
 from rl_train_slime.launch.planning import dry_run
 from rl_train_slime.launch.slurm.script import sbatch_script
@@ -93,3 +95,12 @@ def test_prompts_are_fixed_or_go_through_the_data_in_a_new_order_each_time():
     assert len({*moving[0], *moving[1]}) == len({*moving[2], *moving[3]}) == 10
     assert moving[:2] != moving[2:]
     assert steps("es.fixed_prompts=false", "data.shuffle=false") == [[0, 1, 2, 3, 4], [5, 6, 7, 8, 9]] * 2
+
+
+def test_on_a_cluster_it_runs_in_the_launchers_python_which_must_have_its_packages(monkeypatch):
+    joined = recipe("ray.address=http://127.0.0.1:8265")
+    monkeypatch.setattr("rl_train_slime.launch.launcher.has_packages_of", lambda *_: False)
+    assert trainer_python(joined) == sys.executable
+    monkeypatch.setattr("rl_train_slime.engines.es.plan.find_spec", lambda name: name != "ray")
+    with pytest.raises(UserError, match="lacks ray"):
+        dry_run(joined)

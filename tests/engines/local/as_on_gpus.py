@@ -1,6 +1,6 @@
 """Run as a program: train each run directory as it would be trained on GPUs, with real TRL and real FSDP on the CPU.
 
-vLLM has no build for a CPU, so transformers stands in for it. A folder named twice is cut back to its first checkpoint
+vLLM on PyPI needs a GPU, so transformers stands in for it. A folder named twice is cut back to its first checkpoint
 and resumed. Named a third time, it has only to be finished.
 """
 

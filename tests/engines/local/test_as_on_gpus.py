@@ -10,7 +10,9 @@ from rl_train_slime.data.rows import read_rows
 from rl_train_slime.engines.local.saves import saves
 from rl_train_slime.engines.machine import free_ports
 from rl_train_slime.errors import UserError
+from rl_train_slime.launch.machine_checks import gpu_memory_problems
 from rl_train_slime.launch.planning import dry_run
+from rl_train_slime.models.source import find_model
 from rl_train_slime.recipes import load_recipe
 from rl_train_slime.runs import RunDir
 
@@ -46,6 +48,8 @@ def test_sharding_changes_no_step_and_a_sharded_run_resumes(tiny_model, tmp_path
     assert weights(sharded.path / "model-2").equal(weights(sharded.path / "model-1"))
     assert weights(sharded.model).equal(weights(sharded.path / "model-1"))
     assert [result.step for result in sharded.evaluations()] == [0, 2]
+    alone = run(sys.executable, "-m", "rl_train_slime.engines.local.train", sharded.path, tiny_model, "cpu")
+    assert (alone.returncode, "can be resumed only in the same way" in sharded.stop_file.read_text()) == (1, True)
     first, last = saves(sharded.read_recipe(), sharded)
     (first.folder / "optimizer.bin").write_bytes(b"PK")
     assert (first.flaw(), last.flaw()) == ("optimizer.bin is cut short", None)
@@ -76,3 +80,14 @@ def test_on_gpus_the_plan_shards_and_uses_vllm():
 def test_what_the_engine_cannot_do_is_refused(setting, message):
     with pytest.raises(UserError, match=message):
         dry_run(load_recipe("countdown-grpo", [setting]))
+
+
+@pytest.mark.parametrize(
+    ("name", "gpus", "fits"),
+    [("qwen-acecode", 1, False), ("qwen-acecode", 4, True), ("countdown-grpo", 2, False), ("countdown-grpo", 8, True)],
+)
+def test_the_trainer_must_fit_beside_vllm(pretend_gpus, name, gpus, fits):
+    pretend_gpus(gpus)
+    recipe = load_recipe(name)
+    problems = gpu_memory_problems(recipe, find_model(recipe.model.path))
+    assert ["while vLLM takes 42 GB" in problem for problem in problems] == ([] if fits else [True])
