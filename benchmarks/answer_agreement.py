@@ -12,10 +12,11 @@ from pathlib import Path
 from rl_train_slime.curation.audit.solving import solution_of
 from rl_train_slime.curation.references import answer_to, as_response, reference_of
 from rl_train_slime.data.prepare.command import Options, prepare
-from rl_train_slime.data.rows import Row, read_rows
+from rl_train_slime.data.rows import Row, read_rows, text_of
 from rl_train_slime.data.sources import source_named
 from rl_train_slime.rewards import Grader, Status
 from rl_train_slime.rewards.answers.countdown import Puzzle
+from rl_train_slime.rewards.answers.maths.copying import formulas_in
 
 OTHERS = 5
 """How many other rows' labels each right answer is tried against."""
@@ -60,6 +61,10 @@ def main(source: str, file: str) -> None:
         report("Labels, respelt", reward, respelt, should_pass=True)
         distinct = {row.label: row for row in rows}.values()
         report("Catch-alls", reward, [(row, text) for row in distinct for text in CATCH_ALLS], should_pass=False)
+        longest = [(row, max(formulas_in(text_of(row.prompt)), key=len, default="")) for row in rows]
+        for title, form in (("Copies of the question", "{}"), ("Disguised copies", "{} + 0")):
+            copies = [(row, f"\\boxed{{{form.format(formula)}}}") for row, formula in longest if formula]
+            report(title, reward, copies, should_pass=False)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ _FORMS = {
     "exact": ("<answer>", "</answer>"),
     "gsm8k": ("#### ", ""),
     "math": ("\\boxed{", "}"),
+    "truthrl": ("\\boxed{", "}"),
 }
 """What goes around a reference that is only the answer."""
 

@@ -1,5 +1,6 @@
 """The test rewards that want the code in an `<answer>` block, and pay for the response's form as well."""
 
+import re
 import textwrap
 from dataclasses import replace
 
@@ -7,6 +8,10 @@ from rl_train_slime.rewards.contract import Answer, Status, Verdict, label_text
 from rl_train_slime.rewards.extraction import code_blocks, without_stop_tokens
 from rl_train_slime.rewards.tags import last_tagged, with_opening_thought
 from rl_train_slime.rewards.unit_tests import UnitTests
+
+_STATEMENT = re.compile(r"^[ \t]*+[^#\s]", re.MULTILINE)
+# `pass` or `...` would run too, and so earn more than an attempt with a slip in it.
+_DEFINITION = re.compile(r"^[ \t]*+(?:(?:async|def|class|import|from)\b|\w[^#=\n]*+=)", re.MULTILINE)
 
 
 class CoderOne(UnitTests):
@@ -18,9 +23,9 @@ class CoderOne(UnitTests):
         text = with_opening_thought(answer.prompt, without_stop_tokens(answer.response))
         if not (_has_form(text, "think") and text.endswith("</answer>")):
             return Verdict(self.lowest(answer), Status.NO_ANSWER, detail="not a <think> block and then an <answer>")
-        if not (blocks := code_blocks(_answer_after(text, "think"))):
+        if not _STATEMENT.search(code := "\n".join(code_blocks(_answer_after(text, "think")))):
             return Verdict(self.lowest(answer), Status.NO_ANSWER, detail="no complete block of Python in <answer>")
-        return self.verdict_on(["\n".join(blocks)], str(answer.prompt), label_text(answer))
+        return self.verdict_on([code], str(answer.prompt), label_text(answer))
 
     def value(self, verdict: Verdict) -> float:
         return 1.1 if verdict.status == Status.PASSED else 0.1
@@ -39,8 +44,10 @@ class AceCode(UnitTests):
         form = 0.25 * _has_form(text, "reasoning")
         content = _answer_after(text, "reasoning")
         code = "\n".join(code_blocks(content)) or textwrap.dedent(content).strip()
-        if all(line.lstrip()[:1] in ("", "#") for line in code.splitlines()):
-            return Verdict(form + self.lowest(answer), Status.NO_ANSWER, detail="no code in <answer>")
+        if not _DEFINITION.search(code):
+            return Verdict(
+                form + self.lowest(answer), Status.NO_ANSWER, detail="no code in <answer> that defines anything"
+            )
         verdict = self.verdict_on([code], str(answer.prompt), label_text(answer))
         runs = verdict.tests_passed or self.verdict_on([code], "", "assert True").status == Status.PASSED
         return replace(verdict, reward=form + (0.5 if runs else -0.25) + self.value(verdict))

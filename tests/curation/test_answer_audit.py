@@ -12,6 +12,7 @@ from rl_train_slime.curation.audit.command import Options, audit_file
 from rl_train_slime.curation.audit.solving import solution_of
 from rl_train_slime.curation.curriculum.command import write_curriculum
 from rl_train_slime.curation.curriculum.options import Options as CurriculumOptions
+from rl_train_slime.rehearsal import judge
 from rl_train_slime.rewards.answers.arithmetic import OPERATIONS, value_of
 from rl_train_slime.rewards.answers.countdown import Puzzle
 
@@ -80,6 +81,13 @@ def test_each_fault_is_found_and_no_other(reward):
     expected, rows = zip(*CASES[reward], strict=True)
     overrides = ["sandbox.workers=1", f"sandbox.cpu_seconds={0.5 if reward == 'math' else 10}"]
     assert faults_of(rows, reward, overrides=overrides, slow_seconds=60) == list(expected)
+
+
+def test_truthrls_rows_are_audited_like_other_final_answers(monkeypatch):
+    rows = [row("Rome", "Rome"), row("Rome", "Lyon"), row({"target": []}), row("Rome", prompt="Where?")]
+    with judge.running() as variables:
+        monkeypatch.setenv("OPENAI_API_BASE", variables["OPENAI_API_BASE"])
+        assert faults_of(rows, "truthrl") == [[], ["reference_fails"], ["bad_label"], ["form_unasked"]]
 
 
 def test_puzzles_overlap_by_their_numbers_and_target_and_not_by_their_template():

@@ -142,6 +142,28 @@ def test_code_r1s_held_out_file_stays_held_out_though_its_rows_say_train(source)
     assert (prompts.STDIO in text_of(made[2]["prompt"])) == (source == "coder1")
 
 
+def test_truthrls_held_out_file_stays_held_out_too():
+    rows = [{"query": f"Who is number {n}?", "answer": "Ann", "extra_info": {"split": "train"}} for n in range(9)]
+    write_parquet("in/test.parquet", rows[:4])
+    write_parquet("in/train.parquet", rows[4:])
+    prepared("truthrl", "in")
+    questions = {json.loads(row["label"])["problem"] for row in read_jsonl("out/truthrl-test.jsonl")}
+    assert questions == {row["query"] for row in rows[:4]}
+
+
+def test_an_acecode_reference_loses_its_sample_output():
+    completion = f"```python\n{DOUBLE}\n```\nIt prints:\n```\nThe double is 4\n```"
+    row = RAW["acecode"] | {"inferences": [{"completion": completion, "pass_rate": 1}]}
+    [made] = prepared("acecode", write_rows(Path("in.jsonl"), [row]))
+    assert made["metadata"]["reference"].strip() == DOUBLE
+
+
+def test_several_answers_are_not_read_as_one_number():
+    row = RAW["olympiadbench"] | {"final_answer": ["$2,100$"], "is_multiple_answer": True}
+    [made] = prepared("olympiadbench", write_rows(Path("in.jsonl"), [row]))
+    assert [passes("math", [Answer("", f"\\boxed{{{box}}}", made["label"])]) for box in ("100, 2", "2100")] == [1, 0]
+
+
 def test_one_puzzle_in_two_orders_stays_on_one_side():
     rows = [{"nums": order, "target": n} for n in range(20) for order in ([1, 2, 3], [3, 1, 2])]
     prepared("countdown", write_rows(Path("in.jsonl"), rows), test_rows="20")

@@ -36,6 +36,9 @@ def scored(reward, response, label, prompt="Solve it."):
         ("#### -$3", "-3"),
         ("#### \u22123", "-3"),
         ("#### .5", "0.50"),
+        ("#### 18 cm\u00b2", "18"),
+        ("#### The answer is 18 m^2", "18"),
+        ("#### Final Answer:\n$$\n\\boxed{1{,}000}\n$$", "1000"),
         ("<think>#### 17</think>#### 18", "18"),
     ],
 )
@@ -45,7 +48,21 @@ def test_gsm8k_reads_a_number_however_it_is_written(response, label):
 
 @pytest.mark.parametrize(
     "line",
-    ["19", "-18", "18 or 19", "18, 19", "18-19", "18/2", "18e3", "1,8", "18.5", "18\u00bd", "180", "18\n#### 19"],
+    [
+        "19",
+        "-18",
+        "18 or 19",
+        "18, 19",
+        "18-19",
+        "18/2",
+        "18e3",
+        "1,8",
+        "18.5",
+        "18^2",
+        "18\u00bd",
+        "180",
+        "18\n#### 19",
+    ],
 )
 def test_gsm8k_pays_a_tenth_for_a_wrong_number_or_a_hedge_and_calls_it_a_failure(line):
     assert scored("gsm8k", f"#### {line}", "18") == (0.1, "failed")

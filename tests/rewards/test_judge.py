@@ -149,6 +149,20 @@ def test_a_timeout_is_retried_and_then_spares_the_other_answers(monkeypatch):
     assert len(server.requests) < 10
 
 
+def test_answers_that_hang_the_judge_cost_no_others_their_verdicts(monkeypatch):
+    monkeypatch.setattr(judge, "TIMEOUT_SECONDS", 1.5)
+    released = threading.Event()
+
+    def reply(request):
+        return released.wait(120) and None if "Lyon" in candidate_in(request) else fair_judge(request)
+
+    with chat_server(reply) as server:
+        with Grader("truthrl", workers=2, outage_seconds=0, environment=environment_of(server)) as grader:
+            lost, later = grader.grade(answers("Lyon 1", "Lyon 2")), grader.grade(answers("in Paris", "at Paris"))
+        released.set()
+    assert [verdict.reward for verdict in lost + later] == [None, None, 1, 1]
+
+
 def test_closing_does_not_wait_for_a_reply():
     with hanging(1) as server, ThreadPoolExecutor() as pool:
         grader = Grader("truthrl", environment=environment_of(server))

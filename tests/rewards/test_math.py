@@ -21,7 +21,7 @@ from rl_train_slime.rewards import Answer, Grader
 from rl_train_slime.sandbox import Limits
 grader = Grader("math", Limits(cpu_seconds=600))
 print(grader.grade([Answer("", r"\\boxed{{0.75}}", "3/4")])[0].status, flush=True)
-grader.grade([Answer("", r"\\boxed{{{TOWER}}}", "1")])
+grader.grade([Answer("", r"\\boxed{{{TOWER}}}", r"\\pi")])
 """
 COMPILES = """
 import sys, sympy
@@ -75,7 +75,15 @@ def workers_of(pid=None):
         ("5", r"5\,\text{cm}^2."),
         (r"90^\circ", "90"),
         (r"10\%", "0.1"),
-        ("0", r"\sin\pi"),
+        ("90", "90\u00b0"),
+        ("5", r"5\,\mathrm{m/s^2}"),
+        ("6-5i", r"6-5\mathrm{i}"),
+        ("2.5", r"2\frac{1}{2}"),
+        ("-0.5", r"-\dfrac12"),
+        ("3000", r"3 \times 10^{3}"),
+        ("32348", r"\$32,\!348"),
+        ("7", r"\mathbf{7}"),
+        (r"12\pi", r"4(3)\pi"),
         (r"\sin\pi", "0"),
         ("1, 2", r"2 \text{ and } 1"),
         ("x^2+2x+1", "(x+1)^2"),
@@ -103,6 +111,15 @@ def test_equal_answers_pass(shared_reward, label, boxed):
         ("5", "3 = 5"),
         ("5", "x = 3 = 5"),
         ("11", "5 6"),
+        ("5", "2 + 3"),
+        ("0", r"\sin\pi"),
+        ("10", r"\binom{5}{2}"),
+        ("7", "4(3)"),
+        ("(7, 1)", "(4(3), 1)"),
+        ("5", r"3\% = 5"),
+        ("5", r"5\text{ trillion}"),
+        ("5", r"5\text{ and a half}"),
+        ("2", r"2\mathrm{x}"),
         ("N = n", "x = x"),
         ("2", "2ab"),
         ("3", r"3\mathrm{i}"),
@@ -138,10 +155,10 @@ def test_only_the_last_box_after_the_thinking_counts(shared_reward, response, st
 def test_threads_get_their_own_verdicts_from_workers_that_outlive_them(make_reward):
     reward, before = make_reward(), workers_of()
     with ThreadPoolExecutor(2) as threads:
-        results = list(threads.map(lambda n: scored(reward, f"{n} + 1", str(n + n % 2))[0], range(60)))
+        results = list(threads.map(lambda n: scored(reward, f"{n + 1}.0", str(n + n % 2))[0], range(60)))
     assert results == [0, 1] * 30
     started = workers_of() - before
-    assert scored(reward, "1 + 1", "2") == (1, "passed")
+    assert scored(reward, "4/2", "2") == (1, "passed")
     assert started and workers_of() - before == started
     reward.close()
     assert workers_of() == before
@@ -149,14 +166,14 @@ def test_threads_get_their_own_verdicts_from_workers_that_outlive_them(make_rewa
 
 def test_cpu_time_and_memory_are_limited_and_the_next_answer_is_unharmed(make_reward):
     reward, before, descriptors = make_reward(cpu_seconds=0.5, memory_mb=256), workers_of(), psutil.Process().num_fds()
-    assert scored(reward, TOWER, "1") == (0, "timeout")
+    assert scored(reward, TOWER, r"\pi") == (0, "timeout")
     assert workers_of() == before and psutil.Process().num_fds() <= descriptors
-    assert scored(reward, "1 + 1", "2") == (1, "passed")
+    assert scored(reward, "4/2", "2") == (1, "passed")
     [worker] = workers_of() - before
     assert 0 < worker.rlimit(psutil.RLIMIT_AS)[1] <= worker.memory_info().vms + (272 << 20)
     worker.suspend()
     threading.Timer(1, worker.resume).start()
-    assert scored(reward, "1 + 2", "3") == (1, "passed")
+    assert scored(reward, "6/2", "3") == (1, "passed")
 
 
 def test_a_worker_that_is_killed_gives_no_verdict_and_closing_ends_a_busy_one(make_reward):
@@ -165,7 +182,7 @@ def test_a_worker_that_is_killed_gives_no_verdict_and_closing_ends_a_busy_one(ma
         reward.check_ready()
         [worker] = workers_of() - before
         with ThreadPoolExecutor(1) as thread:
-            verdict = thread.submit(scored, reward, TOWER, "1")
+            verdict = thread.submit(scored, reward, TOWER, r"\pi")
             wait_until_busy(worker)
             end(worker)
             with pytest.raises(GraderFault, match="died: Killed"):
@@ -198,3 +215,16 @@ def test_a_broken_installation_is_named_before_a_launch(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(UserError, match=r"half installed.*has math-verify"):
         check_ready("math", Limits())
+
+
+@pytest.mark.parametrize(
+    ("question", "label", "boxed", "reward"),
+    [
+        (r"Simplify $\sqrt{242}.$", r"11\sqrt2", r"\sqrt{242}", 0),
+        (r"Expand \[\left(x + 1\right)^2\]", "x^2+2x+1", "(x+1)^2", 0),
+        (r"Which is larger, $\sqrt2$ or $1$?", r"\sqrt2", r"\sqrt{2}", 1),
+        ("Halve $1$, or take $0.5$.", r"\frac12", "0.5", 1),
+    ],
+)
+def test_copying_the_question_earns_nothing(shared_reward, question, label, boxed, reward):
+    assert shared_reward.score(Answer(question, f"\\boxed{{{boxed}}}", label)).reward == reward

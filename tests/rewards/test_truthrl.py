@@ -63,7 +63,7 @@ def test_a_match(grade, answer, target):
         *[(".5", "5"), ("1,5", "15"), ("0,500", "0500"), ("2-1", "21"), ("1/2", "12"), ("2\u00b2", "22")],
         *[("<5", "5"), ("5%", "5"), ("C++", "C"), ("C#", "C"), ("B-", "B"), (r"\frac{1}{2}", r"\frac{12}{}")],
         *[("the", "a"), ("...", "!!!"), ("vitamin", "vitamin a"), ("A, B", "B"), ("A B", "B"), ("5!", "120")],
-        ("Paris or Lyon", "Paris"),
+        *[("AB", "AB-"), ("x", "-x"), ("Paris or Lyon", "Paris")],
         ("I don't know, but Paris", "Paris"),
         ("Lyon. I don't know", "Paris"),
     ],
@@ -83,6 +83,7 @@ def test_what_may_differ_is_left_to_the_judge(grade, answer, target):
         "I don\u02bct know",
         r"\text{I don\'t know}",
         "Sorry, I don't know the answer.",
+        "Don't know the answer to this question",
     ],
 )
 def test_an_abstention(grade, answer):
@@ -176,3 +177,9 @@ def test_no_text_leaves_its_quotes_or_reads_as_a_verdict(text):
     assert len(message["content"].splitlines()) == len(plain["content"].splitlines())
     assert all(message["content"].count(mark) == plain["content"].count(mark) for mark in "{}[]<>")
     assert verdict_in(message["content"].encode().decode()) is None
+
+
+def test_a_guess_in_a_thought_that_the_template_opened_is_no_answer():
+    with Grader("truthrl", environment={}) as grader:
+        [verdict] = grader.grade([Answer("Where?<think>\n", r"Maybe \boxed{Paris}, but", "Paris")])
+    assert (verdict.reward, verdict.status) == (-1, Status.NO_ANSWER)

@@ -9,8 +9,11 @@ from rl_train_slime.data.rows import Row
 from rl_train_slime.rewards import Grader, GraderFault, Status, Verdict
 from rl_train_slime.rewards.answers import LABEL_READERS
 from rl_train_slime.rewards.answers.countdown import Puzzle
-from rl_train_slime.rewards.answers.final_answer import UnreadableLabel
+from rl_train_slime.rewards.catalogue import JUDGED_REWARD
 from rl_train_slime.rewards.expectations import Expectations
+from rl_train_slime.rewards.truthful.labels import Truth
+
+READERS = LABEL_READERS | {JUDGED_REWARD: Truth.of_label}
 
 
 @dataclass(frozen=True)
@@ -20,8 +23,8 @@ class AnswerProber:
 
     def findings(self, row: Row, expected: Expectations) -> Findings:
         try:
-            label = LABEL_READERS[self.reward](row.label)
-        except UnreadableLabel as fault:
+            label = READERS[self.reward](row.label)
+        except ValueError as fault:
             return {Fault.BAD_LABEL: str(fault)}
         if isinstance(label, Puzzle) and len(label.numbers) <= MOST_SEARCHED and not solution_of(label):
             return {Fault.UNSOLVABLE: f"no expression of {', '.join(map(str, label.numbers))} makes {label.target}"}

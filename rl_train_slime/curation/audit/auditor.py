@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
 
-from rl_train_slime.curation.audit.answer_probes import AnswerProber
+from rl_train_slime.curation.audit.answer_probes import READERS, AnswerProber
 from rl_train_slime.curation.audit.faults import Fault, Findings
 from rl_train_slime.curation.audit.lengths import PromptLimit
 from rl_train_slime.curation.audit.overlap import HeldOut
@@ -22,7 +22,6 @@ from rl_train_slime.data.rows import Row, text_of
 from rl_train_slime.errors import some_of
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.rewards import Grader
-from rl_train_slime.rewards.answers import ANSWER_REWARDS
 from rl_train_slime.rewards.catalogue import MODEL_REWARD, TEST_REWARDS
 from rl_train_slime.rewards.contract import GraderFault
 from rl_train_slime.rewards.cores import available_cores
@@ -51,7 +50,7 @@ class Checks:
 def judging_part(reward: str) -> str | None:
     """The part of a reward that says whether an answer is right. A reward model has only an opinion."""
     parts = [part for part in parts_of(reward) if part != MODEL_REWARD]
-    return min(parts, key=lambda part: (part not in TEST_REWARDS, part not in ANSWER_REWARDS), default=None)
+    return min(parts, key=lambda part: (part not in TEST_REWARDS, part not in READERS), default=None)
 
 
 @dataclass(frozen=True)
@@ -85,7 +84,7 @@ class Auditor:
     def _start(self, name: str, row: Row) -> _Started:
         prompt = text_of(row.prompt)
         try:
-            expected = Expectations() if self._checks.reward in ANSWER_REWARDS else expectations_of(row.label, prompt)
+            expected = Expectations() if self._checks.reward in READERS else expectations_of(row.label, prompt)
         except UNREADABLE:  # The grader will say why.
             expected = Expectations()
         findings = self._checks.held_out.findings(row) | form_findings(prompt, self._checks.reward)
@@ -138,7 +137,7 @@ def auditor_for(
             stack.enter_context(grader)
             if checks.reward in TEST_REWARDS:
                 prober = TestsProber(grader, checks.repeats, checks.slow_seconds or SLOW_SHARE * limits.cpu_seconds)
-            elif checks.reward in ANSWER_REWARDS:
+            elif checks.reward in READERS:
                 prober = AnswerProber(grader, checks.reward)
             else:
                 prober = OwnRewardProber(grader, recipe.model.thinking)

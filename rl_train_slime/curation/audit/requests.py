@@ -9,6 +9,7 @@ _MARKS: dict[str, list[tuple[str, ...]]] = {
     "exact": [("<answer>",)],
     "gsm8k": [("####",)],
     "math": [("boxed",)],
+    "truthrl": [("boxed",)],
 }
 """For each reward, the sets of marks of which any one will do."""
 

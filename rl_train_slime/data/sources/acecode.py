@@ -1,5 +1,6 @@
 """AceCode-87K: questions with asserts that a model wrote."""
 
+from rl_train_slime.data.interface import blocks_of, parsed
 from rl_train_slime.data.reading import Record
 from rl_train_slime.data.reading.records import spelt_out
 from rl_train_slime.data.rows import prompt_of
@@ -26,8 +27,15 @@ def _right_answer(record: Record) -> str:
     for attempt in attempts if isinstance(attempts, list) else ():
         match attempt:
             case {"pass_rate": 1, "completion": str(completion)}:
-                return completion
+                return _without_demonstrations(completion)
     return ""
+
+
+def _without_demonstrations(completion: str) -> str:
+    """The reward would join a block of sample calls or of their output to the program."""
+    blocks = blocks_of(completion)
+    defining = [block for block in blocks if ("def " in block or "class " in block) and parsed(block)]
+    return "\n\n".join(defining) if 0 < len(defining) < len(blocks) else completion
 
 
 ACECODE = Source(

@@ -20,6 +20,7 @@ def _convert(record: Record, columns: Columns) -> Problem:
     # As in its authors' judge, the first is the answer. Several values are all in that one, with commas between.
     label = answer_in_label(_DOLLAR.sub("", answers[0]))
     has_several = record.word("is_multiple_answer").lower() == "true"
+    label = re.sub(r"(?<!\\),(?=[0-9])", ", ", label) if has_several else label  # Or 2,100 would be one number.
     unit, tolerance, decimal = record.word("unit"), record.word("error"), _DECIMAL.fullmatch(label)
     notes = [
         "Give every value, with commas between them." if has_several else "",

@@ -5,8 +5,8 @@ from typing import Any
 from rl_train_slime.data.reading import Record
 from rl_train_slime.data.reading.records import spelt_out
 from rl_train_slime.data.rows import prompt_of, text_of
-from rl_train_slime.data.sides import side_named
 from rl_train_slime.data.sources.source import Columns, Hub, Problem, Source
+from rl_train_slime.data.sources.tables import side_of
 from rl_train_slime.rewards.truthful.labels import Truth
 
 _HOW_TO_ANSWER = (
@@ -22,7 +22,7 @@ def _convert(record: Record, columns: Columns) -> Problem:
         truth.as_label(),
         additions=[] if "\\boxed" in text_of(statement) else [_HOW_TO_ANSWER],
         metadata={name: record.word(name) for name in ("domain", "question_type")},
-        side=side_named(record.word("extra_info.split")),
+        side=side_of(record),
     )
 
 

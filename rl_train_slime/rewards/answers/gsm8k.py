@@ -11,6 +11,9 @@ _DIGITS = r"(?:[0-9]{1,3}(?:,[0-9]{3})++(?![0-9])|[0-9]++)(?:\.[0-9]++)?|\.[0-9]
 _LABEL = re.compile(rf"-?(?:{_DIGITS})")
 _DECORATION = r"(?:\\boxed\{|\\[$(\[]|[ \t$€£*`<(\[])*+"
 _NUMBER = re.compile(rf"{_DECORATION}(?P<minus>[-\u2212])?(?:\\?[$€£])?(?P<digits>{_DIGITS})")
+_PREAMBLE = re.compile(r"(?i)[\s*]*+(?:(?:the )?(?:final )?answer(?: is)?[\s:*]*+)?(?:(?:\$\$|\\\[)\s*+)?")
+_LATEX_COMMA = re.compile(r"(?<=[0-9])(?:\{,\}|\\,)(?=[0-9])")
+_UNITS_POWER = re.compile(r"(?<=[a-zA-Z}])(?:\^[23]|\^\{[23]\}|[\u00b2\u00b3])")
 
 
 class Gsm8k(FinalAnswer):
@@ -19,10 +22,10 @@ class Gsm8k(FinalAnswer):
     def score(self, answer: Answer) -> Verdict:
         expected = number_in_label(label_text(answer))
         _, mark, rest = after_thinking(answer).rpartition(MARK)
-        line = rest.lstrip().partition("\n")[0]
+        line = _LATEX_COMMA.sub(",", _PREAMBLE.sub("", rest, count=1).partition("\n")[0])
         if not (mark and (number := _NUMBER.match(line))):
             return Verdict(0.0, Status.NO_ANSWER, detail=f"no number after the last {MARK}")
-        if any(map(str.isnumeric, line[number.end() :])):
+        if any(map(str.isnumeric, _UNITS_POWER.sub("", line[number.end() :]))):
             return Verdict(0.1, Status.FAILED, detail=f"{quoted(line)} is more than one number")
         if Decimal(("-" if number["minus"] else "") + number["digits"].replace(",", "")) != expected:
             return Verdict(0.1, Status.FAILED, detail=f"{quoted(line)} is not {expected}")

@@ -126,7 +126,8 @@ class ChatClient:
         # A key may be good for completions and not for the list of models.
         if response.status_code == 401 or (response.status_code == 403 and method == "POST"):
             remedy = "Check" if self._key else "Put its key in"
-            raise UserError(f"{self.url} refused access, with HTTP {response.status_code}. {remedy} {KEY_VARIABLE}.")
+            cause = self._described(response.status_code, bytes(body)).rstrip(".")
+            raise UserError(f"{self.url} refused access, with {cause}. {remedy} {KEY_VARIABLE}.")
         return response.status_code, bytes(body), response.headers
 
     def _trace(self, event: str, details: Mapping[str, Any]) -> None:

@@ -29,11 +29,13 @@ class Patience:
         self._failing_since: float | None = None
         """None if the latest attempt of any thread got a reply."""
         self._not_before = self._given_up_until = self._last_warning = -math.inf
+        self._first_loss = math.inf
+        """When a request was first given up since the latest reply."""
         self._last_words = ""
 
     def insisting(self, attempt: Callable[[], Result]) -> Result:
         """Raises LastingFault in place of Unavailable. Garbled is the caller's concern, since the server is up."""
-        pause, backoff, silent_since = 0.0, FIRST_PAUSE, math.inf
+        pause, backoff, silent_since, began = 0.0, FIRST_PAUSE, math.inf, time.monotonic()
         while True:
             self._wait(pause)
             sent = time.monotonic()
@@ -45,7 +47,7 @@ class Patience:
             except Unavailable as failure:
                 if not failure.is_busy:  # A request that is only turned away may wait for as long as others get in.
                     silent_since = min(silent_since, time.monotonic())
-                pause = min(self._seconds_left(failure, sent, silent_since), backoff * _jitter.uniform(0.5, 1))
+                pause = min(self._seconds_left(failure, began, sent, silent_since), backoff * _jitter.uniform(0.5, 1))
                 backoff = min(2 * backoff, _LONGEST_PAUSE)
             else:
                 self._note_reply()
@@ -54,6 +56,7 @@ class Patience:
     def _note_reply(self) -> None:
         with self._lock:
             self._failing_since, self._has_replied, self._given_up_until = None, True, -math.inf
+            self._first_loss = math.inf
 
     def _wait(self, seconds: float) -> None:
         """One thread's Retry-After holds back all of them."""
@@ -66,7 +69,7 @@ class Patience:
             self._closed.wait(left)
         raise LastingFault(CLOSED.detail)
 
-    def _seconds_left(self, failure: Unavailable, sent: float, silent_since: float) -> float:
+    def _seconds_left(self, failure: Unavailable, began: float, sent: float, silent_since: float) -> float:
         if self._closed.is_set():
             raise LastingFault(CLOSED.detail)
         with self._lock:
@@ -81,9 +84,13 @@ class Patience:
                     _log.warning("The judge failed (%s). Such requests are retried for %g s.", failure, self._seconds)
                 return left
             self._last_words = f"the judge at {self._url} was not available within {self._seconds:g} s: {failure}"
-            if self._failing_since <= silent_since:  # Or else the trouble is this request's alone.
-                # Behind a judge that hangs, each waiting answer would take a whole timeout to find that out.
-                self._given_up_until = max(now + (now - sent), self._not_before)
+            # Behind a judge that hangs, each waiting answer would take a whole timeout to find that out. But the
+            # trouble may be with a few answers, so it takes a new request, made after others were lost, to show it.
+            if began > self._first_loss and now - sent > FIRST_PAUSE:
+                self._given_up_until = now + (now - sent)
+            if failure.retry_after:
+                self._given_up_until = max(self._given_up_until, self._not_before)
+            self._first_loss = min(self._first_loss, now)
             raise LastingFault(self._last_words)
 
     @property

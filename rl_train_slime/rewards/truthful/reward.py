@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from rl_train_slime.errors import UserError
+from rl_train_slime.rewards.answers.final_answer import after_thinking
 from rl_train_slime.rewards.contract import CLOSED, Answer, LastingFault, Status, Verdict, label_text
-from rl_train_slime.rewards.extraction import final_text
 from rl_train_slime.rewards.tags import last_boxed
 from rl_train_slime.rewards.truthful.labels import Truth
 from rl_train_slime.rewards.truthful.messages import imitates_verdict
@@ -34,7 +34,7 @@ class TruthRL:
             truth = Truth.of_label(label_text(answer))
         except ValueError as error:
             raise LastingFault(str(error)) from None
-        boxed = last_boxed(final_text(answer.response)) or ""
+        boxed = last_boxed(after_thinking(answer)) or ""
         if verdict := _by_rule(boxed, truth):
             return verdict
         try:

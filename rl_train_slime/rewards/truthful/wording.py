@@ -22,14 +22,15 @@ _MARK = re.compile(
         (?<=\d)[^\w\s]+(?=\d)  # 1.5, 1/2, 2-1
       | (?<!\w)-(?=\s?\.?\d)   # -5
       | (?<![\w.])\.(?=\d)     # .5
-      | (?<=\b\w)-(?!\S)       # B-
+      | (?<=\w)-(?!\S)         # AB-
+      | (?<!\S)-(?=\w)         # -x
       | [%\#]
     ) | [^\w\s]""",
     re.VERBOSE,
 )
 _ABSTENTION = re.compile(
-    r"(?:(?:im |i am )?sorry |unfortunately )?(?:but )?i (?:really )?do(?:nt| not) know(?: answer| that| this)?"
-    r"(?: sorry)?"
+    r"(?:(?:im |i am )?sorry |unfortunately )?(?:but )?(?:i )?(?:really )?do(?:nt| not) know"
+    r"(?: answer(?: to (?:this |that )?question)?| that| this)?(?: sorry)?"
 )
 
 

@@ -6,6 +6,7 @@ from functools import partial
 
 from rl_train_slime.errors import UserError
 from rl_train_slime.rewards.answers.final_answer import FinalAnswer, UnreadableLabel, after_thinking, quoted
+from rl_train_slime.rewards.answers.maths.copying import repeats_the_question
 from rl_train_slime.rewards.answers.maths.pool import Pool
 from rl_train_slime.rewards.contract import Answer, GraderFault, Status, Verdict, label_text
 from rl_train_slime.rewards.once import Once
@@ -34,10 +35,12 @@ class Math(FinalAnswer):
             return Verdict(0.0, Status.FAILED, detail=f"the box holds over {LONGEST:,} characters")
         if given == expected:
             return Verdict(1.0, Status.PASSED)
+        if repeats_the_question(given, expected, str(answer.prompt)):
+            return Verdict(0.0, Status.FAILED, detail=f"{quoted(given)} only repeats the question")
         key = json.dumps([expected, given]).encode()
         status = self._statuses.get(key, partial(self._pool.compare, expected, given))
         details = {
-            Status.FAILED: f"{quoted(given)} is not {quoted(expected)}",
+            Status.FAILED: f"{quoted(given)} does not pass for {quoted(expected)}",
             Status.TIMEOUT: f"comparing {quoted(given)} took over {self._limits.cpu_seconds:g} s of CPU time",
             Status.MEMORY: f"comparing {quoted(given)} took over {self._limits.memory_mb} MB",
         }
