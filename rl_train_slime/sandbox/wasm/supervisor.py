@@ -51,6 +51,8 @@ class Supervisor:
 
     def run(self, papers: list[int]) -> tuple[str, ...] | None:
         """Do one job. Returns the ending and its reason, unless the judge finished and has reported them itself."""
+        for paper in papers:
+            os.set_inheritable(paper, False)  # Or they would stay open when the server starts afresh.
         allowance = Allowance(self._limits)
         self._judges_thread.launch(partial(self._do, Papers(*papers), allowance))
         while True:
