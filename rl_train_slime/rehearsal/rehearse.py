@@ -41,6 +41,7 @@ ROWS_KEPT: dict[Split, int] = {"train": 256, "eval": 8}
 SGLANG_ON_CPU = [
     *("--device", "cpu", "--attention-backend", "torch_native", "--grammar-backend", "none"),
     *("--max-total-tokens", "32768", "--disable-overlap-schedule", "--skip-server-warmup"),
+    "--sleep-on-idle",  # Or it would spin on a core that the trainer needs.
 ]
 
 
