@@ -12,7 +12,7 @@ from reference_data import Known
 
 from rl_train_slime.data.bundled import SOURCES, bundled_rows
 from rl_train_slime.rewards import Answer, Grader, Status, Verdict
-from rl_train_slime.rewards.harness.tally import NEEDS_PYTEST
+from rl_train_slime.rewards.harness.wasm_gaps import refusal_in
 from rl_train_slime.sandbox import WASM, Limits
 
 Sets = dict[str, tuple[str, list[Known]]]
@@ -47,9 +47,9 @@ def against_the_native_backend(sets: Sets) -> None:
     """KodCode's tests are read as scripts, so that wrong answers are compared too."""
     for title, (reward, known) in (sets | {"Bundled": ("oci", bundled())}).items():
         native, wasm = (verdicts_on(known, reward.replace("kodcode", "oci"), each) for each in (Limits.backend, WASM))
-        run = [row for row in zip(known, native, wasm, strict=True) if NEEDS_PYTEST not in row[2].detail]
+        run = [row for row in zip(known, native, wasm, strict=True) if not refusal_in(row[2].detail)]
         differences = [row for row in run if replace(row[1], detail="") != replace(row[2], detail="")]
-        print(f"{title}: {len(run) - len(differences)} of {len(run)} agree; {len(known) - len(run)} need pytest")
+        print(f"{title}: {len(run) - len(differences)} of {len(run)} agree; {len(known) - len(run)} are refused")
         for each, *verdicts in differences:
             print(f"  {each.name}:", *(f"{one.status} {one.detail[:100]!a}" for one in verdicts), flush=True)
 

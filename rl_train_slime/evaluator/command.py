@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_train_slime.data.spool import Spool
-from rl_train_slime.errors import UserError
+from rl_train_slime.errors import UserError, printable
 from rl_train_slime.evaluator.answering import FromFile, FromModel
 from rl_train_slime.evaluator.benchmarks import find_benchmark
 from rl_train_slime.evaluator.directory import JUDGE, REWARD_SOURCE, EvalDir
@@ -19,9 +19,10 @@ from rl_train_slime.files import write_json
 from rl_train_slime.progress import say
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.rewards import check_ready
-from rl_train_slime.rewards.catalogue import JUDGED_REWARD
+from rl_train_slime.rewards.catalogue import JUDGED_REWARD, refusal_on_wasm
 from rl_train_slime.rewards.mix import parts_of
 from rl_train_slime.rewards.truthful.judge import Judge
+from rl_train_slime.sandbox import WASM
 from rl_train_slime.scoring.settings import grading_recipe
 
 
@@ -33,7 +34,7 @@ def evaluate(options: Options) -> Summary:
     folder.check_usable()
     with Spool(options.out) as spool:
         problems = Problems(benchmark, file, options.selection, spool, options.reward)
-        recipe = recipe.model_copy(update={"reward": options.reward or problems.reward()})
+        recipe = recipe.model_copy(update={"reward": _reward_for(problems, options.reward, recipe.sandbox.backend)})
         source = (
             FromFile(options.samples, options, problems)
             if options.samples
@@ -59,6 +60,19 @@ def evaluate(options: Options) -> Summary:
                 ) from None
     say(f"Wrote {folder.summary_file}.")
     return summary
+
+
+def _reward_for(problems: Problems, chosen: str | None, backend: str) -> str:
+    reward = chosen or problems.reward()
+    if backend != WASM or reward == "stdio":  # Its labels can take gigabytes.
+        return reward
+    if not chosen and problems.benchmark.reward == "kodcode":
+        reward = "oci"  # It calls these benchmarks' plain test functions without pytest, and passes the same answers.
+    for task_id in problems.tasks:
+        if refusal := refusal_on_wasm(reward, problems.label(task_id)):
+            remedy = "Choose another sandbox.backend, or --reward oci if its tests are functions of plain asserts."
+            raise UserError(printable(f"{task_id}: {refusal}. {remedy}"))
+    return reward
 
 
 def _checked_grader(recipe: Recipe) -> dict[str, Any]:

@@ -18,12 +18,14 @@ from rl_train_slime.errors import UserError, noted_in, printable
 from rl_train_slime.launch import reward_server
 from rl_train_slime.models.source import ModelSource, find_model
 from rl_train_slime.recipes import Recipe
-from rl_train_slime.rewards.catalogue import RULE_REWARDS
-from rl_train_slime.rewards.harness.tally import NEEDS_PYTEST
+from rl_train_slime.rewards.catalogue import RULE_REWARDS, refusal_on_wasm
+from rl_train_slime.rewards.unit_tests import WASM_REMEDY
 from rl_train_slime.runs import RunDir, Split
+from rl_train_slime.sandbox import WASM
 
 Data = Mapping[Split, list[Row]]
 _REPEATS = 2
+_MOST_REFUSED_BY_WASM = 0.05  # With more, what is left is no longer the data that the user chose.
 _SLIMES_OWN_FILTERS = ("rollout-max-prompt-len", "rollout-max-context-len")
 
 
@@ -67,7 +69,7 @@ def _read(recipe: Recipe, split: Split, given: str, notes: list[str]) -> list[Ro
     rows = read_rows(
         source := located(given, split),
         rewards=recipe.reward_parts,
-        as_asserts=recipe.sandbox.backend == "wasm",
+        as_asserts=recipe.sandbox.backend == WASM,
         system_prompt=recipe.data.system_prompt,
         side=split,
         on_bad_row=on_bad_row,
@@ -80,7 +82,22 @@ def _read(recipe: Recipe, split: Split, given: str, notes: list[str]) -> list[Ro
             f"data.{split}: {len(skipped):,} of {len(skipped) + len(rows):,} rows are bad, and are skipped. "
             f"The first is {first}."
         )
-    return _short_enough(recipe, split, rows, notes)
+    return _short_enough(recipe, split, _runnable(recipe, split, rows, notes), notes)
+
+
+def _runnable(recipe: Recipe, split: Split, rows: list[Row], notes: list[str]) -> list[Row]:
+    if recipe.sandbox.backend != WASM:
+        return rows
+    reward = recipe.reward if split == "train" else recipe.eval_reward
+    refused = {number: why for number, row in enumerate(rows) if (why := refusal_on_wasm(reward, row.label))}
+    if not refused:
+        return rows
+    share, first = f"{len(refused):,} of {len(rows):,} rows", min(refused)
+    example = f"The first is {_name(rows, first)}: {printable(refused[first])}."
+    if len(refused) > _MOST_REFUSED_BY_WASM * len(rows):
+        raise UserError(f"{share} cannot be graded. {example} {WASM_REMEDY}. rl-train data audit --clean drops them.")
+    notes.append(f"data.{split}: {share} cannot be graded, and are left out. {example}")
+    return [row for number, row in enumerate(rows) if number not in refused]
 
 
 def _short_enough(recipe: Recipe, split: Split, rows: list[Row], notes: list[str]) -> list[Row]:
@@ -149,8 +166,6 @@ def _audit_sample(recipe: Recipe, split: Split, data: Data, notes: list[str]) ->
         recipe, Checks(part, HeldOut(others), repeats=_REPEATS), reward_server.environment_of(recipe)
     ) as auditor:
         for number, findings in auditor.audit(chosen, lambda number: (_name(rows, number), rows[number])):
-            if NEEDS_PYTEST in (cause := findings.get(Fault.NOT_COLLECTED, "")):
-                raise UserError(f"data.{split}: {_name(rows, number)}: {cause}. rl-train data audit --clean drops it.")
             summary.add(_name(rows, number), findings)
     if summary.sound == summary.rows:
         return

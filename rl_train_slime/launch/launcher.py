@@ -24,6 +24,7 @@ from rl_train_slime.launch.tracking import wandb_variables
 from rl_train_slime.models.source import fetch_model
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.runs import RunDir, Split
+from rl_train_slime.sandbox import WASM
 
 
 def launch(recipe: Recipe, *, loopback_only: bool = False, amend: Callable[[Plan], Plan] = lambda plan: plan) -> int:
@@ -48,7 +49,7 @@ def launch(recipe: Recipe, *, loopback_only: bool = False, amend: Callable[[Plan
 def trainer_python(recipe: Recipe) -> str:
     if not (extra := engine_of(recipe).extra(recipe)):
         return sys.executable
-    extras = [extra, *["wasm"] * (recipe.sandbox.backend == "wasm")]
+    extras = [extra, *["wasm"] * (recipe.sandbox.backend == WASM)]
     return sys.executable if has_packages_of(*extras) else environment_python(extra, [our_requirements(*extras)])
 
 

@@ -18,7 +18,7 @@ from rl_train_slime.rewards import check_name
 from rl_train_slime.rewards.addresses import JUDGE_MODEL_VARIABLE
 from rl_train_slime.rewards.catalogue import JUDGED_REWARD, MODEL_REWARD, RULE_REWARDS
 from rl_train_slime.rewards.mix import parts_of
-from rl_train_slime.sandbox import BACKENDS
+from rl_train_slime.sandbox import BACKENDS, WASM
 
 SHIPPED = Path(__file__).parent
 MAX_RECIPE_BYTES = 1 << 20
@@ -42,7 +42,7 @@ def load_recipe(source: str, overrides: Sequence[str] = (), environment: Mapping
     settings = {"name": "-".join(path.stem.split())} | flatten(tables)
     changes = dict(parse_override(override) for override in overrides)
     changes = _set_by_variables(variables, environment, changes) | changes
-    if changes.get("sandbox.backend", "wasm") != "wasm":
+    if changes.get("sandbox.backend", WASM) != WASM:
         settings.pop("sandbox.fuel", None)
     if changes.get("model.path", settings.get("model.path")) != settings.get("model.path"):
         # The file's converted checkpoint holds the file's model, and slime would load it without a word.

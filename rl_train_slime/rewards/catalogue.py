@@ -20,11 +20,11 @@ from rl_train_slime.rewards.own_function import OwnFunction
 from rl_train_slime.rewards.tagged_code import AceCode, CoderOne
 from rl_train_slime.rewards.threaded import Threaded
 from rl_train_slime.rewards.truthful.reward import TruthRL
-from rl_train_slime.rewards.unit_tests import KodCode, OpenCodeInstruct, Stdio
+from rl_train_slime.rewards.unit_tests import KodCode, OpenCodeInstruct, Stdio, UnitTests
 from rl_train_slime.rewards.weighted import Weighted
 from rl_train_slime.sandbox import Limits
 
-TEST_REWARDS: dict[str, Callable[[Limits], Reward]] = {
+TEST_REWARDS: dict[str, type[UnitTests]] = {
     "kodcode": KodCode,
     "oci": OpenCodeInstruct,
     "stdio": Stdio,
@@ -34,7 +34,7 @@ TEST_REWARDS: dict[str, Callable[[Limits], Reward]] = {
 """These always run on this machine, whatever EXEC_URL says."""
 MODEL_REWARD = "coderm"
 JUDGED_REWARD = "truthrl"
-RULE_REWARDS = TEST_REWARDS | ANSWER_REWARDS
+RULE_REWARDS: dict[str, Callable[[Limits], Reward]] = {**TEST_REWARDS, **ANSWER_REWARDS}
 """Those that need no model to tell whether an answer is right."""
 _NAMES = (*RULE_REWARDS, JUDGED_REWARD, MODEL_REWARD)
 
@@ -59,6 +59,14 @@ def check_ready(name: str, limits: Limits, environment: Mapping[str, str] = os.e
     check_name(name)
     with contextlib.closing(make_scorer(name, limits, environment, dict.fromkeys(parts_of(name), 1))) as scorer:
         scorer.check_ready()
+
+
+def refusal_on_wasm(name: str, label: str) -> str:
+    """Why the wasm backend would give no verdict on any answer to this label. Empty if it would."""
+    from rl_train_slime.rewards.harness.wasm_gaps import refusal_of  # Few commands need it.
+
+    entries = {TEST_REWARDS[part].entry for part in parts_of(name) if part in TEST_REWARDS} - {Stdio.entry}
+    return refusal_of(label, takes_pytest_files=KodCode.entry in entries) if entries else ""
 
 
 def is_remote(part: str, environment: Mapping[str, str]) -> bool:

@@ -9,10 +9,10 @@ from typing import ClassVar
 from rl_train_slime.errors import UserError
 from rl_train_slime.rewards.contract import Answer, GraderFault, LastingFault, Status, Verdict, label_text
 from rl_train_slime.rewards.extraction import code_blocks, final_text
-from rl_train_slime.rewards.harness.tally import NEEDS_PYTEST
 from rl_train_slime.rewards.once import Once
-from rl_train_slime.sandbox import Ending, Limits, Outcome, Sandbox, SandboxFault, check_backend
+from rl_train_slime.sandbox import WASM, Ending, Limits, Outcome, Sandbox, SandboxFault, check_backend
 
+WASM_REMEDY = "Give its tests as plain asserts, or choose another sandbox.backend"
 _TRIVIAL_CODE = "def one():\n    return 1"
 _REMEMBERED_VERDICTS = 2048  # More than the answers of any one step.
 _STATUS_OF_ENDING = {Ending.TIMEOUT: Status.TIMEOUT, Ending.MEMORY: Status.MEMORY, Ending.ABORTED: Status.FAILED}
@@ -47,8 +47,9 @@ class UnitTests(ABC):
             outcome = self._sandbox.run_with_retry(job, label)
         except SandboxFault as fault:
             raise GraderFault(f"the sandbox failed: {fault}") from fault
-        if outcome.messages == [NEEDS_PYTEST]:
-            raise LastingFault(f"{NEEDS_PYTEST}. Give its tests as plain asserts, or choose another sandbox.backend")
+        match outcome.messages:
+            case [str(refusal)]:  # Otherwise a tally comes first, before any of the answer has run.
+                raise LastingFault(f"{refusal}. {WASM_REMEDY}")
         verdict = _read(outcome)
         return replace(verdict, reward=self.value(verdict))
 
@@ -60,11 +61,13 @@ class UnitTests(ABC):
         try:
             verdict = self.verdict_on([_TRIVIAL_CODE], "", self.trivial_label)
         except GraderFault as fault:
-            raise UserError(f"Tests cannot run here: {fault}. Check that this Python has pytest and numpy.") from fault
+            advice = "" if self._limits.backend == WASM else " Check that this Python has pytest and numpy."
+            raise UserError(f"Tests cannot run here: {fault}.{advice}") from fault
         if verdict.status != Status.PASSED:
+            work = "fuel" if self._limits.fuel else "cpu_seconds"
             raise UserError(
                 f"A trivial right answer does not pass in the sandbox: {verdict.detail}. "
-                "Raise sandbox.cpu_seconds or sandbox.memory_mb."
+                f"Raise sandbox.{work} or sandbox.memory_mb."
             )
 
     def close(self) -> None:

@@ -43,39 +43,18 @@ _PROTECTIONS = (
     _Protection("can import Python's libraries", "import colorsys, email.errors", _finished),
     _Protection("has a scratch folder", "open(os.path.abspath('file'), 'w')", _finished, ("landlock", "uid")),
     _Protection("cannot read your private files", "open(private)", promised_by=(WASM, "landlock", "uid")),
-    _Protection(
-        "cannot read files that any user can",
-        "open(public)",
-        promised_by=(
-            WASM,
-            "landlock",
-        ),
-    ),
+    _Protection("cannot read files that any user can", "open(public)", promised_by=(WASM, "landlock")),
     _Protection("cannot change your files", "open(private, 'w')"),
     _Protection("cannot empty your files", "os.open(private, os.O_RDONLY | os.O_TRUNC)"),
     _Protection("cannot write where any user can", "open(public, 'w')", promised_by=(WASM, "landlock", "seccomp")),
-    _Protection(
-        "cannot open devices, such as a GPU",
-        "open('/dev/zero')",
-        promised_by=(
-            WASM,
-            "landlock",
-        ),
-    ),
+    _Protection("cannot open devices, such as a GPU", "open('/dev/zero')", promised_by=(WASM, "landlock")),
     _Protection("has no network", "socket.socket()"),
     _Protection("cannot start a process", "os.fork() or os._exit(0)"),
     _Protection("cannot signal another process", "os.kill(os.getppid(), 0)"),
     _Protection(
         "cannot read your variables", "open(f'/proc/{caller}/environ').read()", promised_by=(WASM, "landlock", "uid")
     ),
-    _Protection(
-        "cannot see what else is running",
-        "open(f'/proc/{caller}/cmdline')",
-        promised_by=(
-            WASM,
-            "landlock",
-        ),
-    ),
+    _Protection("cannot see what else is running", "open(f'/proc/{caller}/cmdline')", promised_by=(WASM, "landlock")),
     _Protection(
         "cannot write a huge file", "open('big', 'wb').truncate(1 << 30)", lambda outcome: not _finished(outcome)
     ),

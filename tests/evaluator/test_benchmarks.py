@@ -266,3 +266,14 @@ def test_real_files(shared):
     assert all(json.loads(label)["inputs"] for label in labels)
     with pytest.raises(UserError, match="no contest_date"):
         loaded("livecodebench", contests, since=date(2024, 1, 1))
+
+
+def test_wasm_grades_plain_test_functions_and_refuses_numpy_before_any_answer():
+    settings = {"overrides": ["sandbox.backend=wasm"]}
+    samples = [{"task_id": "HumanEval/0", "completion": body} for body in (BODY, "    return xs\n")]
+    evaluated("humaneval", samples, file=str(write_rows(Path("plain.jsonl"), [HUMANEVAL])), **settings)
+    assert statuses() == ["passed", "failed"]
+
+    needy = HUMANEVAL | {"test": "import numpy\n" + HUMANEVAL["test"]}
+    with pytest.raises(UserError, match="HumanEval/0: the wasm backend cannot run this label, which needs numpy"):
+        evaluated("humaneval", samples, "other", file=str(write_rows(Path("needy.jsonl"), [needy])), **settings)

@@ -121,3 +121,17 @@ def test_bundled_rows_that_stand_in_need_not_fill_a_step():
     assert problems == []
     read_data(recipe, problems, [])
     assert "fewer than rollout.prompts" in problems[0]
+
+
+@pytest.mark.parametrize("label", [ROWS[0]["label"], "assert np.isclose(f0(), 1)"])
+def test_wasm_leaves_out_the_few_rows_that_it_cannot_run_and_refuses_more(label):
+    plain = [row | {"label": f"assert f{n % 8}() == 1", "id": f"a{n}"} for n, row in enumerate(ROWS * 5)]
+    settings = (*OWN_DATA, "sandbox.backend=wasm", "data.audit_rows=0")
+    write_rows(Path("train.jsonl"), [*plain, ROWS[0] | {"label": label}])
+    data, problems, notes = checked(*settings)
+    assert (len(data["train"]), problems) == (40, "")
+    assert "1 of 41 rows cannot be graded, and are left out. The first is p0: the wasm backend cannot run" in notes
+    assert len(checked(*settings, "reward=coderm")[0]["train"]) == 41
+
+    write_rows(Path("train.jsonl"), [*plain[:10], ROWS[0] | {"label": label}])
+    assert "1 of 11 rows cannot be graded" in checked(*settings)[1]

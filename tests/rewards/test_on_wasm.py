@@ -4,13 +4,16 @@ import contextlib
 import json
 import textwrap
 
+import psutil
 import pytest
 import reward_server_exec
 from serving import in_a_thread
 from support import read_jsonl
 
 from rl_train_slime.data.bundled import SOURCES, bundled_rows
-from rl_train_slime.rewards import Answer, Grader
+from rl_train_slime.errors import UserError
+from rl_train_slime.rewards import Answer, Grader, check_ready
+from rl_train_slime.rewards.catalogue import refusal_on_wasm
 from rl_train_slime.sandbox import WASM, Limits
 
 LIMITS = Limits(backend=WASM, fuel=2 * 10**9, memory_mb=128)
@@ -195,6 +198,17 @@ def test_a_wrong_program(grade, code, status, detail):
     assert (verdict.status, verdict.detail[: len(detail)]) == (status, detail)
 
 
+def test_the_server_keeps_nothing_of_what_ended_cases_printed():
+    others, label = set(psutil.Process().children()), json.dumps({"inputs": [""] * 30, "outputs": ["1"] * 30})
+    with Grader("stdio", LIMITS, workers=1) as grader:
+        grader.grade([Answer("", fenced("print(1)"), label)])
+        [server] = set(psutil.Process().children()) - others
+        before = server.memory_info().rss
+        [verdict] = grader.grade([Answer("", fenced("while True: print('x' * 100_000)"), label)])
+        assert "printed far too much" in verdict.detail
+        assert server.memory_info().rss - before < 10 * 8 * 2**20  # Each case printed 8 MiB.
+
+
 def test_large_input_and_output_arrive_whole(grade):
     text = "".join(f"{number} é\n" for number in range(20_000))
     label = json.dumps({"inputs": [text], "outputs": [text]})
@@ -222,17 +236,50 @@ def test_coder1(grade, label, right, wrong):
 
 
 @pytest.mark.parametrize(
-    ("reward", "label"),
+    ("reward", "label", "lacked"),
     [
-        ("coder1", PYTEST),
-        ("coder1", json.dumps({"pytest": PYTEST})),
-        ("oci", "import pytest\nassert add(1, 2) == pytest.approx(3)"),
+        ("coder1", PYTEST, "pytest"),
+        ("coder1", json.dumps({"pytest": PYTEST}), "pytest"),
+        ("coder1", json.dumps({"functional": "import numpy\nassert add(1, 2)"}), "numpy"),
+        ("oci", "import pytest\nassert add(1, 2) == pytest.approx(3)", "pytest"),
+        ("oci", "assert add(1, 2) == pytest.approx(3)", "pytest"),
+        ("oci", "from scipy.special import comb\nassert add(1, 2) == comb(3, 1)", "scipy"),
+        ("acecode", json.dumps(["x = 1\nnp.seterr()", "assert add(1, 2)"]), "numpy"),
+        ("oci", "import asyncio\nassert asyncio.run(add(1, 2))", "asyncio"),
+        ("oci", "from tempfile import mkdtemp\nassert add(mkdtemp(), '')", "files"),
+        ("oci", "add('out', '')\nassert open('out').read()", "files"),
     ],
 )
-def test_a_label_that_needs_pytest_gets_no_verdict(grade, reward, label):
+def test_a_label_that_needs_what_wasm_lacks_gets_no_verdict(grade, reward, label, lacked):
     verdict = grade(label, RIGHT, reward)
     assert (verdict.reward, verdict.status) == (None, "error")
-    assert "needs pytest" in verdict.detail and "choose another sandbox.backend" in verdict.detail
+    assert f"needs {lacked}." in verdict.detail and "choose another sandbox.backend" in verdict.detail
+    assert refusal_on_wasm(reward, label).endswith(f"needs {lacked}")
+
+
+@pytest.mark.parametrize(
+    "label",
+    [
+        PYTEST,
+        "import os\nassert add(os.path.join('a', 'b'), '') == 'a/b'",
+        "np = [1]\nassert add(np.pop(), 2) == 3",
+        "assert add('import numpy; np.', 'open(1)') == 'import numpy; np.open(1)'",
+        "from unittest.mock import *\nwith patch('builtins.open', mock_open(read_data='a')):\n"
+        "    assert add(open('f').read(), 'b') == 'ab'",
+    ],
+)
+def test_a_label_that_only_looks_so_is_run(grade, label):
+    assert (refusal_on_wasm("oci", label), grade(label, RIGHT).status) == ("", "passed")
+
+
+def test_an_answer_that_needs_a_package_is_wrong_and_no_fault(grade):
+    verdict = grade(ASSERTS, f"import numpy\n{RIGHT}")
+    assert (verdict.reward, verdict.status) == (0, "failed")
+
+
+def test_too_little_fuel_for_any_answer_names_the_key():
+    with pytest.raises(UserError, match=r"Raise sandbox\.fuel"):
+        check_ready("oci", Limits(backend=WASM, fuel=1000))
 
 
 @pytest.fixture(scope="module")

@@ -165,6 +165,7 @@ def test_time_and_chance_repeat_for_the_same_job_alone(run):
     ("source", "value"),
     [
         ("import sys\nsend([sys.version_info[:2], sys.maxsize])", [[3, 14], 2**63 - 1]),
+        ("import resource as r\nr.setrlimit(r.RLIMIT_STACK, (r.RLIM_INFINITY,) * 2)\nsend(1)", 1),
         ("import colorsys, xml.dom.minidom\nsend(colorsys.ONE_THIRD)", 1 / 3),
         ("import threading\nthread = threading.Thread(target=send, args=[1])\nthread.start()\nthread.join()", 1),
         (

@@ -12,7 +12,8 @@ from rl_train_slime.data.rows import Row
 from rl_train_slime.rewards import Grader, Status, Verdict
 from rl_train_slime.rewards.contract import GraderFault
 from rl_train_slime.rewards.expectations import Expectations
-from rl_train_slime.rewards.harness.tally import INVALID_LABEL, NEEDS_PYTEST, NO_TESTS, NOT_COLLECTED, CollectionError
+from rl_train_slime.rewards.harness.tally import INVALID_LABEL, NO_TESTS, NOT_COLLECTED, CollectionError
+from rl_train_slime.rewards.harness.wasm_gaps import refusal_in
 
 _MISSING_MODULE = re.compile(r"No module named '([^'.]+)")
 # Stand-ins for the answer's functions can cause any other error while the tests are collected.
@@ -36,9 +37,9 @@ class TestsProber:
         try:
             idle, findings = self._run(row, "pass"), Findings()
         except GraderFault as fault:
-            if (start := str(fault).find(NEEDS_PYTEST)) < 0:  # A server's refusal is quoted.
+            if not (refusal := refusal_in(str(fault))):  # A server's refusal is quoted.
                 raise
-            return {Fault.NOT_COLLECTED: str(fault)[start:]}
+            return {Fault.NOT_COLLECTED: refusal}
         if idle.status == Status.PASSED:
             findings[Fault.EMPTY_PASSES] = "an empty answer gets the full reward"
         elif expected.names and (idle := self._run(row, _stand_ins(expected))).status == Status.PASSED:

@@ -1,6 +1,5 @@
 """What the fork servers serve. A job is a prompt and an answer's blocks, and its text is the label."""
 
-import ast
 import functools
 import gc
 from collections.abc import Callable
@@ -13,13 +12,14 @@ from rl_train_slime.rewards.harness.label_forms import is_pytest_file, unwrapped
 from rl_train_slime.rewards.harness.program import UNPARSABLE
 from rl_train_slime.rewards.harness.python_tests import PythonTests, Suite
 from rl_train_slime.rewards.harness.stdio import problem_of
-from rl_train_slime.rewards.harness.tally import INVALID_LABEL, NEEDS_PYTEST, Problem, Tally, describe
+from rl_train_slime.rewards.harness.tally import INVALID_LABEL, Problem, Tally, describe
+from rl_train_slime.rewards.harness.wasm_gaps import refusal_of
 from rl_train_slime.sandbox import IN_WASM, Host, Serve
 
 _PREPARED_LABELS = 64  # A trainer's answers arrive one at a time, with their groups interleaved.
 
 
-class _NeedsPytest(Exception):
+class _Refused(Exception):
     pass
 
 
@@ -30,8 +30,8 @@ class _Judge:
     def __call__(self, job: dict[str, Any], host: Host) -> None:
         try:
             problem = self._prepare(host.text())
-        except _NeedsPytest:
-            host.send(NEEDS_PYTEST)
+        except _Refused as refusal:
+            host.send(str(refusal))
             return
         except (*UNPARSABLE, TypeError) as error:
             host.send(vars(Tally(0, 0, f"{INVALID_LABEL}: {describe(error)}")))
@@ -48,7 +48,7 @@ def _serve(serve: Serve, prepare: Callable[[str], Problem], example: str) -> Non
 
 
 def asserts(serve: Serve) -> None:
-    _serve(serve, _script, warm_up.TESTS)
+    _serve(serve, _asserts, warm_up.TESTS)
 
 
 def cases(serve: Serve) -> None:
@@ -73,8 +73,7 @@ def _any_tests(pytest_file: Callable[[str], Suite] | None, label: str) -> Proble
         return _cases(source)
     if pytest_file and (is_pytest_file(label) or "assert" not in source):
         return PythonTests(pytest_file(source))
-    if is_pytest_file(label):
-        raise _NeedsPytest
+    _check_wasm_can_run(label, takes_pytest_files=True)
     return _script(source)
 
 
@@ -83,14 +82,14 @@ def _cases(label: str) -> Problem:
 
 
 def _script(label: str) -> Problem:
-    script = AssertScript(unwrapped(label))
-    if IN_WASM and "pytest" in script.source and any(map(_names_pytest, ast.walk(script.tree))):
-        raise _NeedsPytest
-    return PythonTests(script)
+    return PythonTests(AssertScript(unwrapped(label)))
 
 
-def _names_pytest(node: ast.AST) -> bool:
-    match node:
-        case ast.Name(id="pytest") | ast.alias(name="pytest") | ast.ImportFrom(module="pytest"):
-            return True
-    return False
+def _asserts(label: str) -> Problem:
+    _check_wasm_can_run(label, takes_pytest_files=False)
+    return _script(label)
+
+
+def _check_wasm_can_run(label: str, *, takes_pytest_files: bool) -> None:
+    if IN_WASM and (refusal := refusal_of(label, takes_pytest_files=takes_pytest_files)):
+        raise _Refused(refusal)

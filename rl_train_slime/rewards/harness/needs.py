@@ -64,7 +64,7 @@ class Needs:
 def needs_of(nodes: Sequence[ast.AST], answers_names: Set[str]) -> Needs:
     names = {node.id for node in nodes if isinstance(node, ast.Name)}
     names |= {node.arg for node in nodes if isinstance(node, ast.arg)}
-    paths = _library_paths(nodes, answers_names)
+    paths = library_paths(nodes, answers_names)
     reason = next(_reasons_for_one_process(nodes, names, paths, answers_names), "")
     habits = Habits(
         compares_identity="id" in names or any(map(_compares_identity, nodes)),
@@ -90,7 +90,7 @@ def _may_leave_a_trace(path: str) -> bool:
     return is_setter or module not in _TRACELESS_MODULES
 
 
-def _library_paths(nodes: Sequence[ast.AST], answers_names: Set[str]) -> dict[ast.AST, str]:
+def library_paths(nodes: Sequence[ast.AST], answers_names: Set[str]) -> dict[ast.AST, str]:
     """The full name of each expression that leads into a module, such as `numpy.random.seed` for `np.random.seed`."""
     imported: dict[str, str] = {}
     paths: dict[ast.AST, str] = {}

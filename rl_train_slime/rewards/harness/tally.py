@@ -11,7 +11,6 @@ _LONGEST_DETAIL = 300
 INVALID_LABEL = "the label is not a valid test"
 NO_TESTS = "the label has no tests to run"
 NOT_COLLECTED = "the tests did not collect"
-NEEDS_PYTEST = "the label needs pytest, which the wasm backend does not have"
 
 
 class CollectionError(Exception):

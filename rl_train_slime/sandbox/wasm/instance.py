@@ -115,6 +115,8 @@ class Instance:
 
     def close(self) -> None:
         self._store.close()
+        vars(self).pop("owner", None)  # It refers back to this, and holds a case's whole input and output.
+        self.ended_by = None
 
 
 def _ask(kind: str, data: str) -> str | None:
@@ -152,7 +154,8 @@ _OUR_WASI: dict[str, dict[str, Callable[..., Any]]] = {
     "wasi:clocks/monotonic-clock": {
         "now": _nanoseconds,
         "resolution": lambda _: 1,
-        **dict.fromkeys(("subscribe-instant", "subscribe-duration"), _wait),
+        "subscribe-instant": _wait,
+        "subscribe-duration": _wait,
     },
     "wasi:clocks/wall-clock": {
         "now": lambda store: _Moment(_FIRST_SECOND * 10**9 + _nanoseconds(store)),

@@ -7,10 +7,11 @@ import json
 import queue
 import signal
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from rl_train_slime.sandbox.budget import Stop
 from rl_train_slime.sandbox.contract import SAID_BYTES, Ending, describe_status
-from rl_train_slime.sandbox.papers import Papers
+from rl_train_slime.sandbox.papers import MAX_REPORT_BYTES, Papers
 from rl_train_slime.sandbox.wasm import protocol
 from rl_train_slime.sandbox.wasm.allowance import Allowance
 from rl_train_slime.sandbox.wasm.instance import Ended, Instance, OutOfFuel, Runtime
@@ -41,8 +42,7 @@ class Job:
         finally:
             self._end_guest()
         with _as_misuse():
-            self._papers.record("ended", ending := json.loads(said))
-            self.judge_may_stay &= ending[0] == Ending.FINISHED
+            self.judge_may_stay &= self._record("ended", said)[0] == Ending.FINISHED
 
     def answer(self, kind: str, data: bytes) -> bytes:
         match kind, self._guest:
@@ -55,10 +55,7 @@ class Job:
             case protocol.RUN, _:
                 return self._run_guest(data)
             case protocol.SEND, _:
-                with _as_misuse():
-                    self._papers.record("message", json.loads(data))
-                if self._papers.is_overfull():
-                    raise Stop(Ending.ABORTED, "reported too much")
+                self._record("message", data)
             case protocol.ALLOW, _:
                 self._allowance.allow(_seconds_in(data))
                 self._judge.raise_fuel_to(self._allowance.for_the_judge())
@@ -77,13 +74,21 @@ class Job:
         self._fuel_at_last_reading = spent
         return self._allowance.nanoseconds()
 
+    def _record(self, kind: str, data: bytes) -> Any:
+        if len(data) <= MAX_REPORT_BYTES:  # Parsed, it can take thirty times its size.
+            with _as_misuse():
+                self._papers.record(kind, value := json.loads(data))
+            if not self._papers.is_overfull():
+                return value
+        raise Stop(Ending.ABORTED, "reported too much")
+
     def _run_guest(self, request: bytes) -> bytes:
         with _as_misuse():
             orders, given, digits = protocol.unpacked(request)
             limit = int(digits)
         guest = self._new_guest(given, limit)
         status = guest.finish(orders)
-        return b"" if len(guest.printed) > limit else protocol.packed(b"%d" % status, guest.printed, guest.said)
+        return b"" if len(guest.printed) > limit else protocol.packed(b"%d" % status, bytes(guest.printed), guest.said)
 
     def _new_guest(self, given: bytes, limit: int | None) -> "_Guest":
         self._end_guest()

@@ -120,7 +120,7 @@ library.take_along()
 likeness.imitate_a_large_machine()
 likeness.name_the_standard_streams()
 # componentize-py would call this as each instance starts, and draw thousands of bytes from the server.
-random.seed = lambda *_: None  # type: ignore[assignment]
+random.seed = lambda *_, **__: None
 _ARGUMENTS = list(sys.argv)  # It also empties these.
 immortal.list_objects()
 heap.settle_in_wasm()

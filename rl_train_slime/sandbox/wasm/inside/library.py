@@ -19,7 +19,7 @@ _PRELOADED = (
 _USELESS = frozenset({"ensurepip", "idlelib", "pydoc_data", "site-packages", "test", "tkinter", "turtledemo", "venv"})
 
 
-class _Sources(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):
+class _Sources(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # type: ignore[misc]
     def __init__(self, root: Path) -> None:
         files = (file for file in root.rglob("*.py") if file.relative_to(root).parts[0] not in _USELESS)
         self._sources = {str(file): file.read_bytes() for file in files}

@@ -8,6 +8,7 @@ import operator
 import sys
 import threading
 import time
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -60,6 +61,8 @@ def imitate_a_large_machine() -> None:
             _replace(functools, _lru_cache_wrapper=cache_in_python)
 
     _replace(sys, maxsize=2**63 - 1, setrecursionlimit=setrecursionlimit)
+    resource = sys.modules["resource"] = types.ModuleType("resource")  # With it they ask for a deeper stack.
+    _replace(resource, RLIMIT_STACK=3, RLIM_INFINITY=-1, getrlimit=lambda _: (-1, -1), setrlimit=lambda *_: None)
 
 
 def _cache_in_python() -> object:
