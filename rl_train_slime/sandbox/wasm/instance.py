@@ -150,7 +150,7 @@ def _wait(*_: object) -> NoReturn:
     raise Stop(Ending.ABORTED, "waited for an event, which never comes under the wasm backend")
 
 
-_OUR_WASI: dict[str, dict[str, Callable[..., Any]]] = {
+_OUR_WASI: dict[str, dict[str, Any]] = {
     "wasi:clocks/monotonic-clock": {
         "now": _nanoseconds,
         "resolution": lambda _: 1,
