@@ -70,7 +70,9 @@ def describe(name: str, answers: Sequence[SavedAnswer]) -> None:
 def compare(name: str, ours: Sequence[SavedAnswer], theirs: Sequence[SavedAnswer], families: list[str]) -> None:
     for figure, values_of in (("reward", rewards_of), ("pass rate", passes_of)):
         gap = paired_gap([a - b for a, b in zip(values_of(ours), values_of(theirs), strict=True)], families)
-        print(f"  {name}, {figure}: {gap.mean:+.3f} ({gap.low:+.3f} to {gap.high:+.3f}), p = {gap.p_value:.2g}")
+        # The interval is cut off at 1, and rewards can differ by more.
+        interval = f" ({gap.low:+.3f} to {gap.high:+.3f})" if values_of is passes_of else ""
+        print(f"  {name}, {figure}: {gap.mean:+.3f}{interval}, p = {gap.p_value:.2g}", flush=True)
 
 
 def main(run_dir: str, controls: str = "3", *overrides: str) -> None:
