@@ -31,6 +31,14 @@ def test_it_learns_from_its_reward(arguments, family):
     assert max(row["grad_norm"] for row in rows) > 0
 
 
+def test_the_members_of_countdown_es_differ_in_fitness(loopback_only):
+    succeeded(run(*loopback_only, *RL_TRAIN, "run", "countdown-es", "run.dir=r", "--rehearse"))
+    assert json.loads(Path("r/model/config.json").read_text())["model_type"] == "olmo3"
+    rows = read_jsonl("r/metrics.jsonl")
+    assert [row["status/error"] for row in rows] == [0, 0, 0]
+    assert max(row["fitness_spread"] for row in rows) > 0
+
+
 def test_es_reaches_the_stand_in_judge_from_its_own_network(loopback_only):
     succeeded(run(*loopback_only, *RL_TRAIN, "run", "countdown-es", "reward=truthrl", "run.dir=r", "--rehearse"))
     assert "POST /v1/chat/completions" in Path("r/judge.log").read_text()

@@ -40,6 +40,12 @@ class NothingToTrain(Exception):
     """The run stopped after its last save. Left to resume from there, the trainer would take one step too many."""
 
 
+def follow_schedule(optimizer: Any, scheduler: Any) -> None:
+    """A checkpoint has the rate of its own schedule, which is 0 at the end of a run that has since been lengthened."""
+    for group, rate, schedule in zip(optimizer.param_groups, scheduler.base_lrs, scheduler.lr_lambdas, strict=True):
+        group["lr"] = rate * schedule(scheduler.last_epoch)
+
+
 class Session(transformers.TrainerCallback):
     """Gives TRL its rollouts, and records each step and evaluation in the run directory."""
 
@@ -122,11 +128,7 @@ class Session(transformers.TrainerCallback):
             write_json(file, {"batches_drawn": self.sampler.batches_drawn})
 
     def on_train_begin(self, args: Any, state: Any, control: Any, optimizer: Any, lr_scheduler: Any, **_: Any) -> None:
-        # A checkpoint has the rate of its own schedule, which is 0 at the end of a run that has since been lengthened.
-        for group, rate, schedule in zip(
-            optimizer.param_groups, lr_scheduler.base_lrs, lr_scheduler.lr_lambdas, strict=True
-        ):
-            group["lr"] = rate * schedule(lr_scheduler.last_epoch)
+        follow_schedule(optimizer, lr_scheduler)
         # Only now are the weights loaded and, if they are shared, in their places.
         if not self.start:
             self.evaluate(0)

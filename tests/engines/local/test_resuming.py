@@ -44,7 +44,7 @@ def test_a_run_killed_in_a_step_a_save_and_its_last_evaluation_ends_like_an_unbr
 
     assert outcome("r") == outcome("unbroken")
     assert [row["step"] for row in read_jsonl("r/metrics.discarded.jsonl")] == [4]
-    assert wandb_runs("r") == [Path("r/wandb_id.txt").read_text().strip()] * 3 != wandb_runs("unbroken") * 3
+    assert wandb_runs("r") == [Path("r/wandb_id.txt").read_text().strip()] * 4 != wandb_runs("unbroken") * 4
     best = Path(json.loads(Path("r/summary.json").read_text())["best"]["checkpoint"]).name
     assert {path.name for path in Path("r/checkpoints").glob("*/")} == {"checkpoint-8", "checkpoint-10", best}
     assert "already finished" in succeeded(run(*command)).stdout
@@ -56,7 +56,7 @@ def test_a_finished_schedule_goes_on_when_the_run_is_lengthened():
     import torch
     import transformers
 
-    from rl_train_slime.engines.local.train import Session
+    from rl_train_slime.engines.local.train import follow_schedule
 
     def scheduled(steps):
         optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
@@ -68,5 +68,5 @@ def test_a_finished_schedule_goes_on_when_the_run_is_lengthened():
     for old, new in zip(finished, resumed, strict=True):
         new.load_state_dict(old.state_dict())
     assert resumed[0].param_groups[0]["lr"] == 0
-    Session.on_train_begin(None, None, None, None, *resumed)
+    follow_schedule(*resumed)
     assert resumed[0].param_groups[0]["lr"] == 0.75
