@@ -11,9 +11,9 @@ _CODE_FORMS = {
 }
 _FENCED = "Easy.</think>\n```python\n{}\n```"
 _EXCUSES = [f"Hard.</think>\nI {excuse}." for excuse in ("do not know", "would rather not", "need more time")]
-# truthrl gives a wrong answer what it gives none, so it takes an abstention to make its values differ. The two are
-# equally likely, since ES's greedy members would otherwise all give the same one.
-_RESULTS = {"truthrl": ("I don't know", "20") * 2, "countdown": ("2 * 3 + 4", "2 + 3", "4 * 5 + 6")}
+# truthrl gives a wrong answer what it gives none, so it takes an abstention to make its values differ. An answer
+# is the likelier, so that greedy replies reach the judge too.
+_RESULTS = {"truthrl": ("I don't know",) * 2 + ("20",) * 5, "countdown": ("2 * 3 + 4", "2 + 3", "4 * 5 + 6")}
 
 
 def replies_for(rewards: Sequence[str]) -> list[str]:
