@@ -9,11 +9,17 @@ from rl_train_slime.models.families import FAMILIES
 from rl_train_slime.models.recorded import RECORDED_CONFIGS
 from rl_train_slime.models.source import fetch_model, find_model
 
+NOT_IN_THE_REFERENCE_DATA = {SMOLLM2, "Rishubi/CodeRM-NT", "Qwen/Qwen2.5-3B-Instruct"}
 
-@pytest.mark.parametrize("name", sorted(RECORDED_CONFIGS.keys() - {SMOLLM2, "Rishubi/CodeRM-NT"}))
+
+@pytest.mark.parametrize("name", sorted(RECORDED_CONFIGS.keys() - NOT_IN_THE_REFERENCE_DATA))
 def test_recorded_values_match_the_published_config(shared, name):
     published = json.loads((shared / "model-configs" / f"{name.partition('/')[2]}.json").read_text())
-    assert read_architecture(RECORDED_CONFIGS[name], name) == read_architecture(published, name)
+    recorded = RECORDED_CONFIGS[name]
+    if published["model_type"] in FAMILIES:
+        assert read_architecture(recorded, name) == read_architecture(published, name)
+    else:
+        assert recorded.items() <= published.items()
 
 
 def test_recorded_smollm2_matches_the_hubs():
