@@ -17,8 +17,10 @@ use_venv() {
   fi
   echo "Installing into $venv..." >&2
   [[ -x $venv/bin/pip ]] || python3 -m venv "$venv" >&2
-  "$PYTHON" -m pip install --quiet --disable-pip-version-check \
+  "$PYTHON" -m pip install --quiet --disable-pip-version-check --no-compile \
     --constraint "$CHECKOUT/constraints.txt" --editable "$CHECKOUT${extras:+[$extras]}" >&2
+  # pip would compile on one core, and the packages' own tests too. Some ship files for a newer Python, which fail.
+  "$PYTHON" -W ignore -m compileall -qq -j0 -x /site-packages/.*/tests/ "$venv/lib" || true
   echo "$wanted" >"$stamp"
   echo "$wanted" >"$venv/.installed-core"
 }
