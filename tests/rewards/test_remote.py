@@ -59,9 +59,11 @@ def failing(times, failure):
 def test_64_requests_fly_at_once_from_one_thread_over_reused_connections(serve):
     meeting = threading.Barrier(64, timeout=60)
     server = serve(lambda body: meeting.wait() >= 0 and echo(body))
+    earlier = set(threading.enumerate())  # The trainers' hooks keep a grader for the life of the process.
     with Grader("coderm") as grader:
         assert rewards(asyncio.run(grader.grade_async(answers(128)))) == scores(128)
-        assert [each.name for each in threading.enumerate() if each.name.startswith("grader")] == ["grader-client"]
+        started = set(threading.enumerate()) - earlier
+        assert [each.name for each in started if each.name.startswith("grader")] == ["grader-client"]
     assert len(server.callers) < 128
 
 
