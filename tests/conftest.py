@@ -21,7 +21,13 @@ sys.stdin.read()
 """
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the long tests of whole launches")
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("slow"):
+        pytest.skip("runs only with --slow")
     if item.get_closest_marker("slime") and checkout_problems():
         pytest.skip("needs slime at SLIME_HOME and Megatron-LM at MEGATRON_HOME")
 

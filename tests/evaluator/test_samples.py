@@ -66,7 +66,8 @@ def test_a_graders_fault_is_left_out_and_tried_again():
     assert (summary["pass@1"], summary["complete"], statuses()) == (0.5, True, ["passed", "failed"])
 
 
-def test_a_grader_that_keeps_failing_gives_no_rate():
+def test_a_grader_that_keeps_failing_gives_no_rate(monkeypatch):
+    monkeypatch.setattr("rl_train_slime.rewards.threaded._PAUSES_BEFORE_ATTEMPTS", (0, 0))
     summary = graded([{"task_id": n, "response": "break the grader"} for n in range(30)], 30)
     assert (summary["pass@1"], summary["statuses"]["error"]) == (None, 30)
 

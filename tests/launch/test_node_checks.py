@@ -103,7 +103,7 @@ def test_slimes_own_guess_at_an_address_is_checked(loopback_only):
     assert "slime would give its address as 127." in result.stdout
 
 
-@pytest.mark.slime  # It takes as long as those.
+@pytest.mark.slow
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root, for a mount namespace")
 def test_a_real_worker_with_its_own_disk_stops_the_launch_before_it_is_submitted(tmp_path, pretend_gpus, monkeypatch):
     if run("unshare", "--mount", "true").returncode:

@@ -58,7 +58,9 @@ def test_the_job_gets_the_plan_unchanged_and_its_status_is_ours(launch, tmp_path
     assert [file for file in (tmp_path / "r").rglob("*") if file.is_file() and SECRET in file.read_text()] == []
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "launcher-killed"])
+@pytest.mark.parametrize(
+    "stop", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)], ids=["ctrl-c", "launcher-killed"]
+)
 def test_stopping_ends_all_that_we_started_and_nothing_else(launch, stop):
     with (
         subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as bystander,
@@ -78,6 +80,7 @@ def test_stopping_ends_all_that_we_started_and_nothing_else(launch, stop):
         bystander.communicate(b"\n")
 
 
+@pytest.mark.slow
 def test_joining_a_cluster_stops_only_our_job(launch, loopback_only, monkeypatch):
     monkeypatch.setenv("RAY_AUTH_TOKEN", "t" * 32)
     join = [*launch, "ray.address=http://127.0.0.1:8265"]

@@ -1,4 +1,4 @@
-"""The sbatch script under real Slurm daemons. These take minutes, so they run with the slime tests."""
+"""The sbatch script under real Slurm daemons."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from rl_train_slime.launch.two_nodes import HEAD_ADDRESS, WORKER_ADDRESS
 from rl_train_slime.models.source import fetch_model, find_model
 
 pytestmark = [
-    pytest.mark.slime,
+    pytest.mark.slow,
     pytest.mark.skipif(
         os.geteuid() != 0 or not all(map(shutil.which, ["slurmctld", "slurmd", "sbatch", "munged"])),
         reason="needs root, Slurm's daemons and munge",

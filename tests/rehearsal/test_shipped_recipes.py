@@ -13,7 +13,7 @@ QWEN2 = "model.path=Qwen/Qwen2.5-3B-Instruct"
 @pytest.mark.parametrize(
     ("arguments", "family"),
     [
-        (["countdown-grpo"], "olmo3"),
+        pytest.param(["countdown-grpo"], "olmo3", marks=pytest.mark.slow),
         (["qwen-acecode"], "qwen2"),
         pytest.param(["coder-kodcode", QWEN2], "qwen2", marks=pytest.mark.slime),
         pytest.param(["llama-truthrl"], "llama", marks=pytest.mark.slime),
@@ -39,6 +39,7 @@ def test_the_members_of_countdown_es_differ_in_fitness(loopback_only):
     assert max(row["fitness_spread"] for row in rows) > 0
 
 
+@pytest.mark.slow
 def test_es_reaches_the_stand_in_judge_from_its_own_network(loopback_only):
     succeeded(run(*loopback_only, *RL_TRAIN, "run", "countdown-es", "reward=truthrl", "run.dir=r", "--rehearse"))
     assert "POST /v1/chat/completions" in Path("r/judge.log").read_text()

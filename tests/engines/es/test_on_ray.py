@@ -66,6 +66,7 @@ def ray_folder(processes):
     return re.search(r"=(/\S+/rl-ray-\w+)", " ".join(raylet.cmdline()))[1]
 
 
+@pytest.mark.slow
 def test_one_worker_gives_the_weights_of_two_even_after_a_kill_and_a_workers_death(command, loopback_only):
     command = [*loopback_only, *command]
     succeeded(run(*command, "run.dir=unbroken", env=os.environ | {"WANDB_API_KEY": ""}))
@@ -110,7 +111,7 @@ def test_one_worker_gives_the_weights_of_two_even_after_a_kill_and_a_workers_dea
     assert "es.sigma was 0.02" in run(*command, "es.sigma=0.03", "train.steps=5").stderr
 
 
-@pytest.mark.slime  # It takes as long as those.
+@pytest.mark.slow
 def test_two_nodes_of_a_joined_cluster_give_the_weights_of_one_worker(command, monkeypatch):
     monkeypatch.setenv("RAY_AUTH_TOKEN", "t" * 32)
     monkeypatch.delenv("WANDB_API_KEY")

@@ -37,6 +37,7 @@ def weights(folder):
     return torch.nn.utils.parameters_to_vector(model.parameters()).detach()
 
 
+@pytest.mark.slow
 def test_sharding_changes_no_step_and_a_sharded_run_resumes(tiny_model, tmp_path):
     whole, sharded = prepare(tmp_path / "whole"), prepare(tmp_path / "sharded", "local.shard=true")
     script = [f"--master-port={free_ports(1)[0]}", Path(__file__).with_name("as_on_gpus.py"), tiny_model]

@@ -162,6 +162,7 @@ def test_a_dead_grader_stops_the_run_with_one_message_and_a_repaired_one_goes_on
     assert not Path("r/stopped.txt").exists()
 
 
+@pytest.mark.slow
 def test_two_processes_stop_together(tiny_model, broken_reward, loopback_only, monkeypatch, tmp_path):
     settings = [f"model.path={tiny_model}", "data.eval=", "sandbox.max_fault_rate=0", *broken_reward]
     run_dir = RunDir(tmp_path / "r")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import interruptions
 import psutil
+import pytest
 from interruptions import held_at, kill_at, kill_in_the_save_of, prompts_of_each_step, wandb_runs
 from support import RL_TRAIN, read_jsonl, run, succeeded
 
@@ -21,6 +22,7 @@ def outcome(folder):
     return rows, read_jsonl(f"{folder}/evaluations.jsonl"), prompts_of_each_step(folder), weights
 
 
+@pytest.mark.slow
 def test_a_run_killed_in_a_step_a_save_and_its_last_evaluation_ends_like_an_unbroken_one(tiny_model, monkeypatch):
     settings = [*interruptions.settings(monkeypatch, ["a", "level", "c", "d", "e"]), f"model.path={tiny_model}"]
     settings += ["train.steps=5", "train.optimizer_steps=2", "train.lr=1e-3", "train.kl_coef=0.01", "eval.every=1"]

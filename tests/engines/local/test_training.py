@@ -22,6 +22,7 @@ def weights(folder):
     return load_file(f"{folder}/model.safetensors")
 
 
+@pytest.mark.slow
 def test_a_slime_recipe_trains_on_real_kodcode_rows(tiny_model, kodcode_rows, tmp_path):
     settings = [f"model.path={tiny_model}", f"data.train={kodcode_rows}", "data.eval=bundled:eval", "run.dir=r"]
     result = run(*RL_TRAIN, "run", "glm4-kodcode", "engine=local", *settings, "train.lr=1e-3", "--rehearse")
@@ -35,6 +36,7 @@ def test_a_slime_recipe_trains_on_real_kodcode_rows(tiny_model, kodcode_rows, tm
     assert json.loads((tmp_path / "r/summary.json").read_text())["eval_after"] == 0
 
 
+@pytest.mark.slow
 def test_a_killed_reward_server_loses_no_sample_and_invents_no_reward(tiny_model, tiny_reward_model):
     settings = [f"model.path={tiny_model}", f"reward={MIX}", "run.dir=r", "train.steps=3", "eval.samples=1"]
     output = run_and_kill_the_server([*RL_TRAIN, "run", "quickstart", *settings], tiny_reward_model)
@@ -43,6 +45,7 @@ def test_a_killed_reward_server_loses_no_sample_and_invents_no_reward(tiny_model
     assert [(row["answers"], row["errors"]) for row in read_jsonl("r/evaluations.jsonl")] == [(76, 0)] * 2
 
 
+@pytest.mark.slow
 def test_a_curriculum_is_trained_in_its_order(tiny_model, monkeypatch):
     settings = [f"model.path={tiny_model}", *settings_for_a_curriculum(monkeypatch), "rollout.max_tokens=16"]
     succeeded(run(*RL_TRAIN, "run", "quickstart", *settings, "run.dir=r"))
@@ -70,6 +73,7 @@ def test_lora_with_a_kl_term_and_wandb_and_its_export(tiny_model, monkeypatch, t
     assert transformers.AutoTokenizer.from_pretrained("merged").chat_template
 
 
+@pytest.mark.slow
 def test_two_processes_share_a_step(tiny_model, loopback_only, monkeypatch, tmp_path):
     recipe = load_recipe("quickstart", [f"model.path={tiny_model}", "train.steps=2", "eval.samples=1", "run.dir=r"])
     run_dir = RunDir(recipe.run_dir)
