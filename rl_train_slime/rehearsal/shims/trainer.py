@@ -19,6 +19,7 @@ def use_the_cpu_generator(random: Any) -> None:
 def keep_plain_process_groups(module: Any) -> None:
     """slime's reloadable groups serve only offloading, and lack collectives that this torch calls."""
     module.monkey_patch_torch_dist = nothing
+    module.register_default_process_group = nothing  # Rebuilding the default group would end the plain ones.
 
 
 def preload_no_memory_saver(actor_group: Any) -> None:
