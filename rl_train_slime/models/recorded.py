@@ -5,6 +5,7 @@ from typing import Any
 RECORDED_CONFIGS: dict[str, dict[str, Any]] = {
     "zai-org/GLM-4-9B-0414": {
         "model_type": "glm4",
+        "architectures": ["Glm4ForCausalLM"],
         "num_hidden_layers": 40,
         "hidden_size": 4096,
         "intermediate_size": 13696,
@@ -20,6 +21,7 @@ RECORDED_CONFIGS: dict[str, dict[str, Any]] = {
     },
     "Qwen/Qwen3-4B-Thinking-2507": {
         "model_type": "qwen3",
+        "architectures": ["Qwen3ForCausalLM"],
         "num_hidden_layers": 36,
         "hidden_size": 2560,
         "intermediate_size": 9728,
@@ -49,6 +51,7 @@ RECORDED_CONFIGS: dict[str, dict[str, Any]] = {
     },
     "Qwen/Qwen2.5-Coder-0.5B-Instruct": {
         "model_type": "qwen2",
+        "architectures": ["Qwen2ForCausalLM"],
         "num_hidden_layers": 24,
         "hidden_size": 896,
         "intermediate_size": 4864,
@@ -62,6 +65,7 @@ RECORDED_CONFIGS: dict[str, dict[str, Any]] = {
     },
     "Qwen/Qwen2.5-3B-Instruct": {
         "model_type": "qwen2",
+        "architectures": ["Qwen2ForCausalLM"],
         "num_hidden_layers": 36,
         "hidden_size": 2048,
         "intermediate_size": 11008,
@@ -75,6 +79,7 @@ RECORDED_CONFIGS: dict[str, dict[str, Any]] = {
     },
     "allenai/Olmo-3-7B-Instruct": {
         "model_type": "olmo3",
+        "architectures": ["Olmo3ForCausalLM"],
         "num_hidden_layers": 32,
         "hidden_size": 4096,
         "intermediate_size": 11008,
@@ -89,6 +94,7 @@ RECORDED_CONFIGS: dict[str, dict[str, Any]] = {
     },
     "deepseek-ai/deepseek-llm-7b-chat": {
         "model_type": "llama",
+        "architectures": ["LlamaForCausalLM"],
         "num_hidden_layers": 30,
         "hidden_size": 4096,
         "intermediate_size": 11008,
@@ -102,6 +108,7 @@ RECORDED_CONFIGS: dict[str, dict[str, Any]] = {
     },
     "meta-llama/Llama-3.1-8B-Instruct": {
         "model_type": "llama",
+        "architectures": ["LlamaForCausalLM"],
         "num_hidden_layers": 32,
         "hidden_size": 4096,
         "intermediate_size": 14336,
@@ -122,6 +129,7 @@ RECORDED_CONFIGS: dict[str, dict[str, Any]] = {
     },
     "HuggingFaceTB/SmolLM2-135M-Instruct": {
         "model_type": "llama",
+        "architectures": ["LlamaForCausalLM"],
         "num_hidden_layers": 30,
         "hidden_size": 576,
         "intermediate_size": 1536,
