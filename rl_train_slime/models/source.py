@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_train_slime.errors import UserError
+from rl_train_slime.models.hub import download_files
 from rl_train_slime.models.recorded import RECORDED_CONFIGS
 from rl_train_slime.models.tensor_files import INDEX_FILE, SINGLE_FILE, read_header
 
@@ -115,13 +116,11 @@ def describe_missing(model: ModelSource, missing: list[str]) -> str:
 
 
 def _download(name: str, patterns: list[str], setting: str) -> ModelSource:
-    from huggingface_hub import snapshot_download
-
     try:
-        folder = snapshot_download(name, allow_patterns=patterns)
+        folder = download_files(name, patterns)
     except Exception as error:  # Its errors share no base class across the versions that we support.
         raise _unreachable(name, error, setting) from None
-    return _in_folder(name, Path(folder), setting)
+    return _in_folder(name, folder, setting)
 
 
 def _unreachable(name: str, error: Exception, setting: str) -> UserError:

@@ -84,13 +84,13 @@ def test_it_converts_and_exports(old, modern):
 
 
 def test_a_hub_model_gets_its_bin_files_only_if_it_has_no_others(old, modern, monkeypatch):
-    def download(name, allow_patterns):
+    def download(name, patterns):
         (cached := Path("cache", name)).mkdir(parents=True, exist_ok=True)
-        for file in (file for pattern in allow_patterns for file in Path(name).relative_to("hub").glob(pattern)):
+        for file in (file for pattern in patterns for file in Path(name).relative_to("hub").glob(pattern)):
             shutil.copy(file, cached)
         return cached.absolute()
 
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    monkeypatch.setattr("rl_train_slime.models.source.download_files", download)
     shutil.copytree(modern, shutil.copytree(old, Path("both")), dirs_exist_ok=True)
     for name in ("hub/old", "hub/both"):
         assert_same_weights(usable(name), modern)
