@@ -2,7 +2,7 @@
 
 A model with random weights writes no code, so nothing would reach the sandbox, all rewards would be equal and the
 gradient would be zero. Its flat logits would also hide a wrong model flag. So it is first taught, for a few
-seconds, to reply with a wrong answer about half of the time.
+seconds, to reply with a wrong answer some of the time.
 A reward model keeps its random weights, which are enough to tell answers apart.
 Usage: tiny_model.py FOLDER < REQUEST.json
 """

@@ -6,6 +6,10 @@ from rl_train_slime.runs import RunDir
 # slime's own tests allow this much. More means that Megatron and SGLang are not running the same model.
 MAX_LOGPROB_GAP = 0.1
 MUST_BE_FINITE = ("grad_norm", "logprob_gap", "critic_grad_norm", "value_loss")
+NO_GRADIENT = (
+    " No step had a gradient, so this does not show that the weights change. That happens when all of a prompt's"
+    " answers earn the same reward, which can be chance: rehearse again, and check your reward if it recurs."
+)
 
 
 def verdict(run: RunDir) -> str:
@@ -24,4 +28,5 @@ def verdict(run: RunDir) -> str:
         )
     return (
         f"The rehearsal passed. Largest train/rollout log-prob gap: {gap:.4f}. Largest gradient norm: {gradient:.3g}."
+        + ("" if gradient else NO_GRADIENT)
     )
