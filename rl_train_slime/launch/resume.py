@@ -25,7 +25,7 @@ MAY_CHANGE = (
     *("ray.*", "env.*", "gpus.memory_share", "gpus.nvls", "parallel.tokens_per_gpu", "local.device", "sandbox.backend"),
     *("gpus.rollout", "gpus.per_engine", "slime.recompute-*", "slime.log-probs-*", "slime.*timeout*", "slime.save-hf"),
     *("slime.sglang-*", "slime.*wandb*", "slime.rollout-external-engine-addrs"),
-    *("data.skip_bad_rows", "data.audit_rows"),
+    *("data.skip_bad_rows", "data.audit_rows", "run.stall_minutes"),
     *("sandbox.workers", "sandbox.max_fault_rate", "sandbox.outage_seconds", "gpus.reward"),
     *("run.restarts", "run.saved_prompts", "eval.saved_prompts", "train.keep_checkpoints", "slurm.*", "gpus.nodes"),
 )

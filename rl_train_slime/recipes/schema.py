@@ -58,6 +58,8 @@ class Run(Section):
     wandb_project: Text = "code-rm"
     restarts: Annotated[int, Field(ge=0, le=1000)] = 0
     """How often one launch starts a crashed trainer again from its last checkpoint."""
+    stall_minutes: PositiveFloat | None = None
+    """A run that makes no progress for this long is stopped. The default follows the run's own step times."""
     saved_prompts: NonNegativeInt = 2
     """How many of each step's prompts are stored with all their answers."""
 
@@ -69,6 +71,8 @@ class Rollout(Section):
     """Answers to each prompt."""
     max_tokens: PositiveInt = 2048
     temperature: PositiveFloat = 0.8
+    top_p: Share = 1.0
+    """For training. Held-out evaluation has `eval.top_p`."""
     dynamic_sampling: bool = False
     """Replace prompts whose answers all got the same reward."""
     max_retries: Annotated[int, Field(ge=1, le=100)] = 3
