@@ -1,6 +1,7 @@
 """Progress on stderr: a bar on a terminal, and a line now and then in a log."""
 
 import contextlib
+import itertools
 import math
 import sys
 import time
@@ -14,10 +15,20 @@ from rl_train_slime.errors import printable
 
 FIRST_LINE_SECONDS = 5.0
 LONGEST_SILENCE_SECONDS = 300.0
+UNIT_SECONDS = {"d": 86400, "h": 3600, "min": 60, "s": 1}
 
 
 def say(message: str) -> None:
     print(printable(message), file=sys.stderr)
+
+
+def duration(seconds: float) -> str:
+    """Round a time to its two largest units, as in `42 s`, `2 h 5 min` or `3 d 12 h`."""
+    for (large, large_size), (small, small_size) in itertools.pairwise(UNIT_SECONDS.items()):
+        whole, rest = divmod(round(seconds / small_size), large_size // small_size)
+        if whole > 0:
+            return f"{whole} {large} {rest} {small}" if rest else f"{whole} {large}"
+    return f"{max(0, round(seconds))} s"
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from rl_train_slime.engines.es.worker import NOT_SENT, HeldOutBatch, Trial
 from rl_train_slime.engines.faults import FaultTally, describe_faults
 from rl_train_slime.engines.rollouts import rollout_metrics, training_reward
 from rl_train_slime.engines.saves import last_whole
+from rl_train_slime.engines.step_line import step_line
 from rl_train_slime.errors import UserError
 from rl_train_slime.evaluation.gaming import describe_last
 from rl_train_slime.evaluation.saved_answers import Sampled, some_groups
@@ -36,11 +37,13 @@ class Session:
         self._evaluate_if_due(start)
         last_ended = time.monotonic()
         for step in range(start + 1, recipe.steps + 1):
+            started = time.monotonic()
             metrics = self._step(step)
-            metrics["seconds"], last_ended = time.monotonic() - last_ended, time.monotonic()
+            ended = time.monotonic()
+            metrics["seconds"], last_ended = ended - last_ended, ended
             self._run.add_metrics({"step": step, **metrics})
             self._track(step, {f"train/{name}": value for name, value in metrics.items()})
-            print(_progress(step, recipe.steps, metrics))
+            print(step_line(recipe, {"step": step, **metrics}, (ended - started) * (recipe.steps - step)))
             if step % recipe.save_every == 0 or step == recipe.steps:
                 self._save(saves.folder_of(self._run, step), as_checkpoint=True)
             self._evaluate_if_due(step)
@@ -119,11 +122,3 @@ def _agreed(checksums: list[str]) -> str:
             "all workers the same, and the same model files."
         )
     return checksums[0]
-
-
-def _progress(step: int, steps: int, metrics: Mapping[str, float | None]) -> str:
-    reward = "none" if metrics["reward"] is None else f"{metrics['reward']:+.3f}"
-    spread = f"spread {metrics['fitness_spread']:.3g}" if metrics["fitness_spread"] else "all members alike, no update"
-    seconds = (metrics["rollout_seconds"] or 0) + (metrics["train_seconds"] or 0)
-    left = f"{seconds:.0f} s, about {seconds * (steps - step) / 60:.1f} min left"
-    return f"step {step}/{steps}  reward {reward}  {spread}  {left}"

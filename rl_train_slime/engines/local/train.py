@@ -25,6 +25,7 @@ from rl_train_slime.engines.local.saves import batches_drawn, position_file, sav
 from rl_train_slime.engines.local.trainer import Lesson, RolloutTrainer
 from rl_train_slime.engines.rollouts import rollout_metrics, training_reward
 from rl_train_slime.engines.saves import last_whole
+from rl_train_slime.engines.step_line import step_line
 from rl_train_slime.engines.tokens import templated
 from rl_train_slime.errors import UserError
 from rl_train_slime.evaluation.gaming import describe_last
@@ -32,7 +33,6 @@ from rl_train_slime.evaluation.saved_answers import some_groups
 from rl_train_slime.files import write_json
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.rewards import Grader, GraderFault
-from rl_train_slime.rewards.catalogue import MODEL_REWARD
 from rl_train_slime.runs import RunDir
 
 
@@ -163,15 +163,9 @@ class Session(transformers.TrainerCallback):
         }
         self.last_step_ended, seconds = now, now - self.rollout_started
         averages = {key: fmean(logs[key] for logs in self.optimizer_logs) for key in ("loss", "grad_norm")}
-        self.run.add_metrics({"step": step, **self.rollout, **averages, **times})
-        reward = "none" if self.rollout["reward"] is None else f"{self.rollout['reward']:+.2f}"
-        parts = "".join(f"{name} {value:+.2f}  " for name, value in self.rollout.items() if name.startswith("reward/"))
-        tests = f"passed {self.rollout['status/passed']:4.0%}  no answer {self.rollout['status/no_answer']:4.0%}  "
-        print(
-            f"step {step}/{self.recipe.steps}  reward {reward}  "
-            f"{parts}{'' if self.recipe.reward == MODEL_REWARD else tests}"  # A reward model knows of neither.
-            f"{seconds:.0f} s, about {seconds * (self.recipe.steps - step) / 60:.1f} min left"
-        )
+        row = {"step": step, **self.rollout, **averages, **times}
+        self.run.add_metrics(row)
+        print(step_line(self.recipe, row, seconds * (self.recipe.steps - step)))
 
     def evaluate(self, step: int) -> None:
         if not self.recipe.data.eval:
