@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from rl_train_slime.sandbox import kernel, landlock, own_user, seccomp, syscalls
+from rl_train_slime.sandbox import kernel, landlock, own_user, rlimits, seccomp, syscalls
 from rl_train_slime.sandbox.contract import Limits, SandboxFault
 
 HIGHEST_GIVEN_DESCRIPTOR = 4
@@ -89,7 +89,5 @@ class Confinement:
 
 
 def _within_ceiling(kind: int, value: int) -> tuple[int, tuple[int, int]]:
-    _, ceiling = resource.getrlimit(kind)
-    if ceiling != resource.RLIM_INFINITY:
-        value = min(value, ceiling)
+    value = rlimits.capped(kind, value)
     return kind, (value, value)

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any, NoReturn, Protocol
 
-from rl_train_slime.sandbox import heap, landlock, scratch
+from rl_train_slime.sandbox import heap, landlock, rlimits, scratch
 from rl_train_slime.sandbox.caller import FAULT, FINISHED, Caller
 from rl_train_slime.sandbox.confinement import Confinement
 from rl_train_slime.sandbox.contract import Guest, Handler, Limits, SandboxFault
@@ -38,6 +38,8 @@ class _Server:
                 from rl_train_slime.sandbox.wasm import supervisor
 
                 self._do_jobs(supervisor.Supervisor(self._compiled, self._entry, self._limits, self._caller))
+            rlimits.check_stack()
+            rlimits.cap_stack_requests()
             pkgutil.resolve_name(self._entry)(self._serve)
             raise SandboxFault(f"{self._entry} returned without serving")
         except BaseException as error:
@@ -75,6 +77,7 @@ def _forget_other_import_paths() -> None:
 
 
 def main() -> NoReturn:
+    rlimits.reset_inherited()
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that the scratch folder is removed.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # A new process inherits what its caller ignores or blocks.
     signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGCHLD])  # Blocked, it can be waited for.

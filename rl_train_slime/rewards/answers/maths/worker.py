@@ -16,6 +16,7 @@ from typing import Any
 
 from rl_train_slime.rewards.answers.maths.pool import LABEL_READ, READY, RETIRING
 from rl_train_slime.rewards.contract import Status
+from rl_train_slime.sandbox import rlimits
 from rl_train_slime.sandbox.kernel import die_with
 
 _READERS_OF_ANSWERS = ("sympy", "math_verify", "latex2sympy2_extended")
@@ -26,6 +27,7 @@ _WARM_UPS = (("\\frac{\\sqrt{2}}{2}", "(x+1)^2 \\sin x"), ("y = 2x + 3", "y - x 
 
 
 def main(parent: int, seconds: float, memory_mb: int) -> None:
+    rlimits.reset_inherited()
     die_with(parent)
     with socket.socket(fileno=0) as caller:
         caller.setblocking(True)
@@ -70,8 +72,7 @@ def _limit(memory_mb: int) -> None:
     # The signal's default action ends even a multiplication in C, which no handler of Python's would interrupt.
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
-    wanted, ceiling = _size() + (memory_mb << 20), resource.getrlimit(resource.RLIMIT_AS)[1]
-    most = wanted if ceiling == resource.RLIM_INFINITY else min(wanted, ceiling)
+    most = rlimits.capped(resource.RLIMIT_AS, _size() + (memory_mb << 20))
     resource.setrlimit(resource.RLIMIT_AS, (most, most))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
