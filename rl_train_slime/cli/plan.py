@@ -1,5 +1,6 @@
 from rl_train_slime.cli.arguments import JsonOption, Overrides, RecipeArgument, SlurmOption
 from rl_train_slime.errors import UserError
+from rl_train_slime.progress import say
 from rl_train_slime.recipes import load_recipe
 
 
@@ -7,6 +8,7 @@ def plan(
     recipe: RecipeArgument, overrides: Overrides = None, as_json: JsonOption = False, slurm: SlurmOption = False
 ) -> None:
     """Check a recipe and print what would run, without running it."""
+    from rl_train_slime.launch.missing_inputs import missing_inputs
     from rl_train_slime.launch.planning import dry_run
     from rl_train_slime.launch.slurm.script import sbatch_script
 
@@ -15,6 +17,8 @@ def plan(
     loaded = load_recipe(recipe, overrides or ())
     if slurm:
         print(sbatch_script(loaded, recipe, overrides or ()))
+        for note in missing_inputs(loaded):  # The script usually goes to a file, unread.
+            say(note)
     else:
         planned = dry_run(loaded)
         print(planned.model_dump_json(indent=2) if as_json else planned.describe())

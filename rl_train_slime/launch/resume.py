@@ -15,6 +15,7 @@ from rl_train_slime.launch.planning import saves
 from rl_train_slime.models.reward_model import DEFAULT_PATH
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.recipes.loader import differences
+from rl_train_slime.recipes.usage import unused_keys
 from rl_train_slime.rewards.mix import parts_of
 from rl_train_slime.runs import RunDir, Split
 
@@ -55,6 +56,7 @@ def resume_step(recipe: Recipe, data: Mapping[Split, list[Row]]) -> int:
     if step == 0:
         return 0
     may_change = MAY_CHANGE + engine_of(recipe).may_change
+    may_change += tuple(unused_keys(stored).keys() & unused_keys(recipe).keys())
     if stored.sandbox.backend != recipe.sandbox.backend:
         may_change += ("sandbox.fuel",)  # Only one backend has any.
     changes = [

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
+from pydantic.fields import FieldInfo
 
 from rl_train_slime.errors import UserError, did_you_mean
 from rl_train_slime.recipes.schema import Recipe
@@ -14,17 +15,18 @@ from rl_train_slime.recipes.section import Section
 OPEN_TABLES = ("slime", "env")
 
 
-def _annotations(section: type[Section], prefix: str = "") -> dict[str, Any]:
-    found: dict[str, Any] = {}
+def _fields(section: type[Section], prefix: str = "") -> dict[str, FieldInfo]:
+    found: dict[str, FieldInfo] = {}
     for name, field in section.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
-            found |= _annotations(field.annotation, f"{name}.")
+            found |= _fields(field.annotation, f"{name}.")
         elif prefix or name not in OPEN_TABLES:
-            found[prefix + name] = field.annotation
+            found[prefix + name] = field
     return found
 
 
-KEYS = _annotations(Recipe)
+KEYS: dict[str, Any] = {key: field.annotation for key, field in _fields(Recipe).items()}
+DEFAULTS = {key: field.default for key, field in _fields(Recipe).items() if not field.is_required()}
 
 
 def flatten(tables: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,8 @@ from pydantic import ValidationError
 
 from rl_train_slime.errors import UserError, did_you_mean, noted_in, printable, refuse_if_any
 from rl_train_slime.models.reward_model import PATH_VARIABLE, canonical_name
-from rl_train_slime.recipes.keys import KEYS, flatten, is_key, nest, parse_override, unknown_key
+from rl_train_slime.recipes.keys import DEFAULTS, KEYS, flatten, is_key, nest, parse_override, unknown_key
+from rl_train_slime.recipes.overrides import refuse_unused
 from rl_train_slime.recipes.schema import Recipe
 from rl_train_slime.recipes.secrets import looks_secret
 from rl_train_slime.rewards import check_name
@@ -29,6 +30,12 @@ def shipped_names() -> list[str]:
     return sorted(path.stem for path in SHIPPED.glob("*.toml"))
 
 
+def shipped_text(name: str) -> str:
+    if name not in shipped_names():
+        raise UserError(f"There is no shipped recipe '{name}'. {did_you_mean(name, shipped_names())}")
+    return _find(name).read_text(encoding="utf-8")
+
+
 def shipped_recipes() -> list[Recipe]:
     """As their files have them, whatever the shell's variables say."""
     return [load_recipe(name, environment={}) for name in shipped_names()]
@@ -39,9 +46,10 @@ def load_recipe(source: str, overrides: Sequence[str] = (), environment: Mapping
     path = _find(source)
     tables = _read_toml(path)
     variables = tables.pop("variables", {})
-    settings = {"name": "-".join(path.stem.split())} | flatten(tables)
-    changes = dict(parse_override(override) for override in overrides)
-    changes = _set_by_variables(variables, environment, changes) | changes
+    in_file = flatten(tables)
+    settings = {"name": "-".join(path.stem.split())} | in_file
+    typed = dict(parse_override(override) for override in overrides)
+    changes = _set_by_variables(variables, environment, typed) | typed
     if changes.get("sandbox.backend", WASM) != WASM:
         settings.pop("sandbox.fuel", None)
     if changes.get("model.path", settings.get("model.path")) != settings.get("model.path"):
@@ -51,6 +59,7 @@ def load_recipe(source: str, overrides: Sequence[str] = (), environment: Mapping
         # A reward model gives no pass rate, so the file's own reward still judges the held-out answers.
         settings.setdefault("eval.reward", settings.get("reward"))
     recipe = validate(settings | changes)
+    refuse_unused(recipe, typed, in_file, environment)
     return _with_named_models(recipe, {**environment, **recipe.env})
 
 
@@ -91,6 +100,10 @@ def replace(recipe: Recipe, changes: Mapping[str, Any]) -> Recipe:
 
 def settings_of(recipe: Recipe) -> dict[str, Any]:
     return flatten(recipe.model_dump())
+
+
+def non_defaults(recipe: Recipe) -> list[str]:
+    return [key for key, value in settings_of(recipe).items() if value != DEFAULTS.get(key)]
 
 
 def differences(old: Recipe, new: Recipe) -> dict[str, tuple[Any, Any]]:

@@ -37,8 +37,8 @@ def test_each_option_sets_its_flags_and_no_others_may_undo_it(setting, changed):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ("engine=local train.asynchronous=true", "train.asynchronous needs engine=slime"),
-        ("engine=local train.importance_correction=true", "train.importance_correction needs engine=slime"),
+        ("engine=local train.asynchronous=true", "train.asynchronous does nothing on the local engine"),
+        ("engine=local train.importance_correction=true", "importance_correction does nothing on the local engine"),
         ("train.asynchronous=true gpus.colocate=true", "GPUs of their own"),
         ("train.mask_truncated=true slime.advantage-estimator=reinforce_plus_plus", "asserts on a masked answer"),
         ("train.importance_correction=true slime.use-rollout-logprobs=true", "Choose one"),

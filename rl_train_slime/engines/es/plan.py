@@ -1,25 +1,17 @@
 """Plan a run on the ES engine."""
 
 import os
-from fnmatch import fnmatchcase
 from importlib.util import find_spec
 
 from rl_train_slime.engines.machine import gpu_count
 from rl_train_slime.engines.plan import Cluster, Plan
 from rl_train_slime.engines.variables import server_variables
 from rl_train_slime.recipes import Recipe
-from rl_train_slime.recipes.loader import differences
-from rl_train_slime.recipes.schema import Model
+from rl_train_slime.recipes.keys import DEFAULTS
+from rl_train_slime.recipes.loader import non_defaults
+from rl_train_slime.recipes.usage import keys_of_other_engines
 
 TRAINER = "rl_train_slime.engines.es.train"
-# What ES reads is listed, rather than what it ignores, so that a key added for another engine is refused here.
-KEYS_READ = (
-    *("name", "description", "engine", "reward", "model.path", "model.thinking", "model.reward", "model.judge"),
-    *("data.*", "run.*", "es.*", "sandbox.*", "ray.*", "slurm.*", "env.*", "local.device"),
-    *("rollout.prompts", "rollout.samples", "rollout.max_tokens", "gpus.nodes", "gpus.train", "gpus.reward"),
-    *("train.total_prompts", "train.steps", "train.saves", "train.save_every", "train.keep_checkpoints"),
-    *("train.overlong_*", "eval.reward", "eval.times", "eval.every", "eval.saved_prompts"),
-)
 
 
 def is_on_a_cluster(recipe: Recipe) -> bool:
@@ -34,12 +26,12 @@ def gpus_used(recipe: Recipe) -> int:
 
 
 def problems(recipe: Recipe) -> list[str]:
-    plain = Recipe(name=recipe.name, reward=recipe.reward, model=Model(path=recipe.model.path), data=recipe.data)
     found = [f"slime.{flag} is a flag for slime, which ES would ignore." for flag in recipe.slime]
+    unread = keys_of_other_engines(recipe)
     defaults = [
-        f"{key}={'' if default is None else str(default).lower()}"
-        for key, (default, _) in differences(plain, recipe).items()
-        if not any(fnmatchcase(key, pattern) for pattern in (*KEYS_READ, "slime.*"))
+        f"{key}={'' if DEFAULTS[key] is None else str(DEFAULTS[key]).lower()}"
+        for key in non_defaults(recipe)
+        if key in unread and key in DEFAULTS
     ]
     if defaults:
         found.append(

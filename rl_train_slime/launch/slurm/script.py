@@ -9,7 +9,8 @@ from rl_train_slime.engines.slime.cluster import head_arguments, own_dashboard, 
 from rl_train_slime.errors import refuse_if_any
 from rl_train_slime.launch import reward_server
 from rl_train_slime.launch.engine_table import engine_of
-from rl_train_slime.launch.planning import dry_run
+from rl_train_slime.launch.missing_inputs import missing_inputs
+from rl_train_slime.launch.planning import dry_run, recipe_notes
 from rl_train_slime.launch.slurm.quoting import array, quoted
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.recipes.loader import replace
@@ -17,6 +18,7 @@ from rl_train_slime.recipes.loader import replace
 HERE = Path(__file__).parent
 WARNING_SECONDS = 120
 SHORTEST_MINUTES = 5
+ORIGIN = "Written by rl-train plan --slurm. Submit it with sbatch, whose own options override those above."
 
 
 def sbatch_script(recipe: Recipe, source: str, overrides: Sequence[str]) -> str:
@@ -38,7 +40,7 @@ def sbatch_script(recipe: Recipe, source: str, overrides: Sequence[str]) -> str:
     ]
     blocks = [
         "\n".join(["#!/bin/bash", *(f"#SBATCH {directive}" for directive in _directives(recipe))]),
-        "# Written by rl-train plan --slurm. Submit it with sbatch, whose own options override those above.",
+        "\n".join(f"# {line}" for line in [ORIGIN, *recipe_notes(recipe), *missing_inputs(recipe)]),
         "\n".join(["set -euo pipefail", *values]),
         *_container(recipe),
         _shell("job"),

@@ -75,7 +75,7 @@ def test_on_gpus_the_plan_shards_and_uses_vllm():
         ("local.vllm=false", "local.shard needs"),
         ("local.lora_rank=8", "local.shard needs"),
         ("train.algorithm=ppo", "no critic"),
-        ("critic.lr=0.1", "no critic"),
+        ("critic.lr=0.1", "critic.lr does nothing on the local engine"),
     ],
 )
 def test_what_the_engine_cannot_do_is_refused(setting, message):

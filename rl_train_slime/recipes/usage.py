@@ -1,0 +1,156 @@
+"""Which keys each engine reads, and which keys another setting leaves without effect."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from rl_train_slime.recipes.schema import Recipe
+from rl_train_slime.rewards.catalogue import JUDGED_REWARD
+from rl_train_slime.sandbox import WASM
+
+_CRITIC_KEYS = ("critic.lr", "critic.value_clip", "critic.gamma", "critic.gae_lambda")
+_RAY_PORTS = ("ray.port", "ray.dashboard_port")
+# No wildcards, so that a test fails until a new key has been given a place here.
+_KEYS_BY_ENGINES = {
+    ("slime", "local", "es"): (
+        *("name", "description", "engine", "reward", "model.path", "model.thinking", "model.reward", "model.judge"),
+        *("data.train", "data.eval", "data.system_prompt", "data.shuffle", "data.max_prompt_tokens"),
+        *("data.skip_bad_rows", "data.audit_rows"),
+        *("run.dir", "run.seed", "run.wandb_project", "run.restarts", "run.stall_minutes", "run.saved_prompts"),
+        *("rollout.prompts", "rollout.samples", "rollout.max_tokens"),
+        *("train.total_prompts", "train.steps", "train.saves", "train.save_every", "train.keep_checkpoints"),
+        *("train.overlong_penalty", "train.overlong_share"),
+        *("eval.reward", "eval.times", "eval.every", "eval.saved_prompts", "gpus.nodes", "gpus.train", "gpus.reward"),
+        *("sandbox.cpu_seconds", "sandbox.memory_mb", "sandbox.backend", "sandbox.fuel", "sandbox.workers"),
+        *("sandbox.max_fault_rate", "sandbox.outage_seconds"),
+        *("slurm.partition", "slurm.account", "slurm.time", "slurm.cpus", "slurm.memory", "slurm.image"),
+        *("slurm.mounts", "slurm.requeues"),
+    ),
+    ("slime", "local"): (
+        *("rollout.temperature", "rollout.top_p", "rollout.dynamic_sampling", "rollout.max_retries"),
+        *("train.optimizer_steps", "train.algorithm", "train.token_loss", "train.mask_truncated"),
+        *("train.lr", "train.lr_schedule", "train.warmup_steps", "train.decay_steps", "train.final_lr_share"),
+        *("train.clip_low", "train.clip_high", "train.kl_coef", "train.entropy_coef"),
+        *("train.weight_decay", "train.adam_beta1", "train.adam_beta2"),
+        *("eval.samples", "eval.top_p", "gpus.memory_share"),
+    ),
+    ("slime", "es"): ("ray.address", *_RAY_PORTS),
+    ("local", "es"): ("local.device",),
+    ("slime",): (
+        *("model.converted", "train.importance_correction", "train.importance_cap", "train.asynchronous"),
+        *("gpus.rollout", "gpus.per_engine", "gpus.colocate", "gpus.nvls"),
+        *("parallel.tp", "parallel.pp", "parallel.cp", "parallel.tokens_per_gpu", *_CRITIC_KEYS),
+    ),
+    ("local",): ("local.lora_rank", "local.micro_batch", "local.generation_batch", "local.vllm", "local.shard"),
+    ("es",): ("es.population", "es.sigma", "es.alpha", "es.fixed_prompts", "es.batch", "es.precision", "es.workers"),
+}
+ENGINES_BY_KEY = {key: engines for engines, keys in _KEYS_BY_ENGINES.items() for key in keys}
+
+
+@dataclass(frozen=True)
+class Unused:
+    """Why a key has no effect."""
+
+    cause: str
+    """Follows "KEY does nothing"."""
+    remedy: str
+    """The setting that would make the key count."""
+    harmless: bool = False
+    """The run is still the one that the user meant, or recipes commonly set both keys."""
+
+
+_CONDITIONS: list[tuple[tuple[str, ...], Callable[[Recipe], object], Unused]] = [
+    (
+        ("gpus.rollout",),
+        lambda recipe: recipe.gpus.colocate,
+        Unused("when the training GPUs generate", "gpus.colocate=false"),
+    ),
+    (
+        ("gpus.memory_share",),
+        lambda recipe: recipe.engine == "local" and not recipe.local.vllm,
+        Unused("on the local engine without vLLM", "local.vllm=true"),
+    ),
+    (
+        ("train.importance_cap",),
+        lambda recipe: not recipe.train.importance_correction,
+        Unused("without the importance correction", "train.importance_correction=true"),
+    ),
+    (
+        ("train.overlong_share",),
+        lambda recipe: not recipe.train.overlong_penalty,
+        Unused("without an overlong penalty", "train.overlong_penalty"),
+    ),
+    (
+        ("rollout.max_retries",),
+        lambda recipe: not recipe.rollout.dynamic_sampling,
+        Unused("without dynamic sampling", "rollout.dynamic_sampling=true"),
+    ),
+    (
+        _CRITIC_KEYS,
+        lambda recipe: recipe.train.algorithm != "ppo",
+        Unused("without a critic", "train.algorithm=ppo"),
+    ),
+    (
+        ("sandbox.fuel",),
+        lambda recipe: recipe.sandbox.backend != WASM,
+        Unused("outside WebAssembly", f"sandbox.backend={WASM}"),
+    ),
+    # On several nodes, the sbatch script starts Ray on these ports and then passes ray.address too.
+    (
+        _RAY_PORTS,
+        lambda recipe: recipe.engine == "es" and recipe.gpus.nodes == 1,
+        Unused("on the es engine on one node, where Ray takes free ports", "gpus.nodes with --slurm"),
+    ),
+    (
+        _RAY_PORTS,
+        lambda recipe: recipe.ray.address and recipe.gpus.nodes == 1,
+        Unused("on a cluster that is already running", "ray.address= to nothing", harmless=True),
+    ),
+    (
+        ("train.total_prompts",),
+        lambda recipe: recipe.train.steps,
+        Unused("beside train.steps", "train.steps= to nothing", harmless=True),
+    ),
+    (
+        ("train.saves",),
+        lambda recipe: recipe.train.save_every,
+        Unused("beside train.save_every", "train.save_every= to nothing", harmless=True),
+    ),
+    (
+        ("eval.times", "eval.every", "eval.samples", "eval.top_p", "eval.saved_prompts"),
+        lambda recipe: not recipe.data.eval,
+        Unused("without held-out data", "data.eval", harmless=True),
+    ),
+    (
+        ("eval.times",),
+        lambda recipe: recipe.eval.every,
+        Unused("beside eval.every", "eval.every= to nothing", harmless=True),
+    ),
+    (
+        ("model.reward", "gpus.reward"),
+        lambda recipe: not recipe.uses_reward_model,
+        Unused("without a reward model", "reward=coderm", harmless=True),
+    ),
+    (
+        ("model.judge",),
+        lambda recipe: JUDGED_REWARD not in recipe.reward_parts,
+        Unused("without a judge", f"reward={JUDGED_REWARD}", harmless=True),
+    ),
+]
+
+
+def keys_of_other_engines(recipe: Recipe) -> dict[str, tuple[str, ...]]:
+    """The keys that the recipe's engine never reads, each with the engines that do."""
+    readers = ENGINES_BY_KEY | {f"slime.{flag}": ("slime",) for flag in recipe.slime}
+    return {key: engines for key, engines in readers.items() if recipe.engine not in engines}
+
+
+def unused_keys(recipe: Recipe) -> dict[str, Unused]:
+    """Every key whose value makes no difference to this recipe's run, whether or not it is set."""
+    unused = {
+        key: Unused(f"on the {recipe.engine} engine", " or ".join(f"engine={name}" for name in engines))
+        for key, engines in keys_of_other_engines(recipe).items()
+    }
+    for keys, applies, reason in _CONDITIONS:
+        if applies(recipe):
+            unused = dict.fromkeys(keys, reason) | unused
+    return unused

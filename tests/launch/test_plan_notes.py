@@ -1,0 +1,88 @@
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+from support import BUNDLED
+
+from rl_train_slime.launch.missing_inputs import missing_inputs
+from rl_train_slime.launch.planning import dry_run
+from rl_train_slime.launch.slurm.script import sbatch_script
+from rl_train_slime.recipes import load_recipe
+
+
+def missing(*overrides):
+    return missing_inputs(load_recipe("glm4-kodcode", [*BUNDLED, *overrides]))
+
+
+@pytest.fixture
+def own_rewards(tmp_path, monkeypatch):
+    files = {
+        "slow_package/__init__.py": "raise SystemExit",
+        "slow_package/inner.py": "def score(prompt, response, label): ...",
+        "starred.py": "from slow_package.inner import *",
+        "unfinished.py": "def score(",
+    }
+    (tmp_path / "slow_package").mkdir()
+    for name, source in files.items():
+        (tmp_path / name).write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("override", "part"),
+    [
+        ("data.train=data/kodcode/kodcode-train.jsonl", "rl-train data prepare kodcode"),
+        ("data.eval=my\nrows.jsonl", r"data.eval is missing: my\nrows.jsonl does not exist"),
+        ("data.train=bundled:trian", "Did you mean 'bundled:train'"),
+        ("reward=truthrl", "Export OPENAI_API_BASE"),
+        ("reward=absent:score", "there is no module absent"),
+        ("eval.reward=slow_package.absent:score", "there is no module slow_package.absent"),
+        ("reward=kodcode+slow_package.inner:scor", "has no function scor. Did you mean 'score'"),
+        ("reward=unfinished:score", "unfinished.py cannot be imported"),
+    ],
+)
+def test_a_missing_input_is_named(own_rewards, override, part):
+    [note] = missing(override)
+    assert part in note
+
+
+def test_inputs_that_are_there_get_no_note_and_no_reward_is_imported(own_rewards, monkeypatch):
+    Path("data").mkdir()
+    with zipfile.ZipFile("data/kodcode.zip", "w") as archive:
+        archive.writestr("kodcode-train.jsonl", "")
+    monkeypatch.setenv("OPENAI_API_BASE", "http://127.0.0.1:1/v1")
+    rewards = "reward=truthrl+slow_package.inner:score+starred:score+math:hypot"
+    assert missing("data.train=data/kodcode/kodcode-train.jsonl", "data.eval=data", rewards) == []
+    assert "slow_package" not in sys.modules
+
+
+def test_the_plan_and_the_sbatch_script_both_have_the_notes():
+    recipe = load_recipe("llama-truthrl")
+    for text in (dry_run(recipe).describe(), sbatch_script(recipe, "llama-truthrl", [])):
+        for part in ("data.train is missing", "data.eval is missing", "The judge", "With one optimizer step"):
+            assert f"\n# {part}" in text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "is_idle"),
+    [
+        (["glm4-kodcode"], True),
+        (["glm4-kodcode", "train.asynchronous=true"], True),
+        (["quickstart"], True),
+        (["glm4-kodcode", "train.optimizer_steps=2"], False),
+        (["glm4-kodcode", "slime.use-rollout-logprobs=true"], False),
+        (["countdown-es"], False),
+    ],
+)
+def test_the_plan_says_when_the_clip_range_does_nothing(arguments, is_idle):
+    assert ("the clip range" in dry_run(load_recipe(arguments[0], arguments[1:])).describe()) == is_idle
+
+
+def test_slurm_keys_get_a_note_outside_a_job(monkeypatch):
+    recipe = load_recipe("glm4-kodcode", ["slurm.time=60"])
+    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
+    assert "slurm keys do nothing" in dry_run(recipe).describe()
+    assert "slurm keys do nothing" not in sbatch_script(recipe, "glm4-kodcode", [])
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    assert "slurm keys do nothing" not in dry_run(recipe).describe()
