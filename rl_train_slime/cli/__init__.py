@@ -1,6 +1,8 @@
 """The `rl-train` command."""
 
 import sys
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
@@ -32,6 +34,19 @@ app.command()(serve.serve)
 app.command()(recipes.recipes)
 app.command()(doctor.doctor)
 app.command(context_settings=OWN_OPTION_ERRORS, hidden=True)(preset.preset)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"rl-train {version('rl-train-slime')}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -1,11 +1,17 @@
+from typing import Annotated
+
 import rich
+import typer
 from rich.table import Table
 
-from rl_train_slime.recipes.loader import shipped_recipes
+from rl_train_slime.recipes.loader import shipped_recipes, shipped_text
 
 
-def recipes() -> None:
-    """List the shipped recipes."""
+def recipes(name: Annotated[str | None, typer.Argument(help="Print this recipe's TOML file.")] = None) -> None:
+    """List the shipped recipes, or print one as the start of your own."""
+    if name is not None:
+        print(shipped_text(name), end="")
+        return
     from rl_train_slime.launch.engine_table import engine_of
 
     table = Table("Recipe", "Engine", "GPUs", "Reward", "Trains", box=None)
