@@ -24,6 +24,8 @@ STATUS_COLOURS = {
     Status.MEMORY: parts.GREEN,
     Status.ERROR: parts.BLACK,
 }
+# Clip fractions are usually far below 1%.
+SMALL_SHARE = {"yaxis": FROM_ZERO["yaxis"] | {"tickformat": ".2~p", "hoverformat": ".3~p"}}
 METRICS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "response_tokens": ("Response length", "Mean tokens in a training answer.", FROM_ZERO),
     "truncated": ("Truncated answers", "The share that reached the token limit.", PERCENT),
@@ -31,10 +33,15 @@ METRICS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "no_signal": ("Groups with no signal", "Prompts whose answers all got one reward, and so taught nothing.", PERCENT),
     "dropped_groups": ("Dropped groups", "Groups that dynamic sampling drew again.", FROM_ZERO),
     "logprob_gap": ("Log-prob gap", "Mean absolute difference between the trainer's and the sampler's.", FROM_ZERO),
+    "entropy": ("Entropy", "Of the policy, in nats a token. Near 0 it has stopped exploring.", FROM_ZERO),
+    "kl": ("KL from the reference", "How far the policy has moved from the starting model.", FROM_ZERO),
+    "clip_fraction": ("Clip fraction", "Tokens whose ratio was clipped. With one optimizer step none is.", SMALL_SHARE),
+    "lr": ("Learning rate", "That of the step's last optimizer step.", FROM_ZERO),
     "loss": ("Loss", "Mean over the step's optimizer steps.", {}),
     "grad_norm": ("Gradient norm", "Mean over the step's optimizer steps.", FROM_ZERO),
     "fitness_spread": ("Spread of fitness", "Among ES's members. At 0 a step makes no update.", FROM_ZERO),
     "seconds": ("Step time", "Wall time in seconds.", FROM_ZERO),
+    "tokens_per_second": ("Tokens per second", "Response tokens generated, over the step's wall time.", FROM_ZERO),
 }
 EXPECTED = ("Held-out pass rate", "Reward", "Statuses", "Response length", "Groups with no signal", "Log-prob gap")
 
@@ -54,11 +61,12 @@ def sections_of(runs: Sequence[Run]) -> list[Section]:
     listed = {
         "Results": [_pass_rate_chart(runs), *_reward_charts(runs), *_held_out_charts(runs)],
         "Behaviour": [*_status_charts(runs), *metrics("response_tokens", "truncated", "length_penalty")],
-        "Training": metrics("no_signal", "logprob_gap", "dropped_groups", "loss", "grad_norm", "fitness_spread")
+        "Training": metrics("entropy", "kl", "clip_fraction", "lr", "no_signal", "logprob_gap", "dropped_groups")
+        + metrics("loss", "grad_norm", "fitness_spread")
         + [
             _metric_chart(runs, key, short_name(key), "From metrics.jsonl.", {}) for key in further[:MAX_FURTHER_CHARTS]
         ],
-        "Time": [time_chart(runs), *metrics("seconds")],
+        "Time": [time_chart(runs), *metrics("seconds", "tokens_per_second")],
     }
     sections = []
     for title, charts in listed.items():

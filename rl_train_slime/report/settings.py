@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from rl_train_slime.recipes.keys import DEFAULTS
 from rl_train_slime.recipes.secrets import looks_secret
 from rl_train_slime.report.run import Run
 from rl_train_slime.report.text import short_name, shown, without_logins
@@ -28,7 +29,8 @@ class Setting:
 def compared_settings(runs: Sequence[Run]) -> list[Setting]:
     recipes = [run.settings for run in runs if run.settings]
     keys = dict.fromkeys(key for recipe in recipes for key in recipe if key != "run.dir")
-    return [_setting(key, [_spelt(recipe.get(key)) for recipe in recipes]) for key in keys]
+    # A run that is older than a key behaved as its default does.
+    return [_setting(key, [_spelt(recipe.get(key, DEFAULTS.get(key))) for recipe in recipes]) for key in keys]
 
 
 def _spelt(value: Any) -> str:

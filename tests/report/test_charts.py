@@ -5,20 +5,39 @@ import pytest
 
 from rl_train_slime.files import write_jsonl
 from rl_train_slime.report.run import load_run
+from rl_train_slime.report.settings import compared_settings
 from rl_train_slime.report.timing import time_bars
 
 TIMES = {"seconds": 10, "rollout_seconds": 6, "train_seconds": 3, "grading_seconds": 2}
 
 
 def test_runs_are_overlaid_on_every_chart(make_run, report):
-    metrics = {"response_tokens": 30, "no_signal": 0.25, "logprob_gap": 0.01, "status/failed": 1, "kl": 2, **TIMES}
+    metrics = {"response_tokens": 30, "no_signal": 0.25, "logprob_gap": 0.01, "status/failed": 1, "own": 2, **TIMES}
     page = report(*(make_run(name, passes={0: 100, 40: 200}, metrics=metrics) for name in "ab"))
-    for title in ("Reward", "Held-out pass rate", "Response length", "Groups with no signal", "Log-prob gap", "kl"):
+    for title in ("Reward", "Held-out pass rate", "Response length", "Groups with no signal", "Log-prob gap", "own"):
         assert [line["name"] for line in page.lines(title)] == ["a", "b"]
     assert page.lines("Held-out pass rate")[1]["y"] == [0.1, 0.2]
     assert [area["name"] for area in page.lines("Statuses: b")] == ["failed"]
     assert [bar["text"] for bar in page.lines("Where a step's time goes")[:4]] == [["40%"], ["20%"], ["30%"], ["10%"]]
     assert "Not recorded" not in page.text
+
+
+def test_the_training_curves_are_drawn_for_the_runs_that_have_them(make_run, report):
+    curves = {"entropy": 0.5, "kl": 0.25, "clip_fraction": 0.125, "lr": 1e-6, "tokens_per_second": 900}
+    page = report(make_run("new", metrics=curves), make_run("old"))
+    titles = ("Entropy", "KL from the reference", "Clip fraction", "Learning rate", "Tokens per second")
+    for title, value in zip(titles, curves.values(), strict=True):
+        assert [(line["name"], line["y"][0]) for line in page.lines(title)] == [("new", value)]
+        assert "Not recorded by old" in page.charts[title]["caption"]
+
+
+def test_a_key_that_is_newer_than_a_run_counts_as_its_default(make_run):
+    new, old = make_run("new"), make_run("old")
+    stored = json.loads(old.recipe_file.read_text())
+    del stored["rollout"]["top_p"]
+    old.recipe_file.write_text(json.dumps(stored))
+    settings = compared_settings([load_run(run.path, 0, "run") for run in (new, old)])
+    assert [each.values for each in settings if each.key == "rollout.top_p"] == [["1.0", "1.0"]]
 
 
 def test_each_reward_gets_its_own_scale_beside_a_shared_one(make_run, report):

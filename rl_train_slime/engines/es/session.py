@@ -38,9 +38,10 @@ class Session:
         last_ended = time.monotonic()
         for step in range(start + 1, recipe.steps + 1):
             started = time.monotonic()
-            metrics = self._step(step)
+            metrics, tokens = self._step(step)
             ended = time.monotonic()
-            metrics["seconds"], last_ended = ended - last_ended, ended
+            metrics |= {"seconds": ended - last_ended, "tokens_per_second": tokens / (ended - last_ended)}
+            last_ended = ended
             self._run.add_metrics({"step": step, **metrics})
             self._track(step, {f"train/{name}": value for name, value in metrics.items()})
             print(step_line(recipe, {"step": step, **metrics}, (ended - started) * (recipe.steps - step)))
@@ -58,7 +59,8 @@ class Session:
             saves.require_same_weights(save, checksum)
         return save.step if save else 0
 
-    def _step(self, step: int) -> dict[str, float | None]:
+    def _step(self, step: int) -> tuple[dict[str, float | None], int]:
+        """The step's metrics, and the number of tokens that its members generated."""
         recipe, started = self._recipe, time.monotonic()
         seeds = member_seeds(recipe, step)
         ended: dict[int, Trial] = {}
@@ -70,12 +72,13 @@ class Session:
         _agreed(self._pool.each("update", seeds, scores))
         sampled = [each for trial in trials for each in trial.sampled]
         self._keep("train", step, sampled)
-        return rollout_metrics(recipe, sampled, []) | {
+        metrics = rollout_metrics(recipe, sampled, []) | {
             "fitness_spread": spread,
             "grading_seconds": sum(trial.grading_seconds for trial in trials) / len(self._pool),
             "rollout_seconds": tried - started,
             "train_seconds": time.monotonic() - tried,
         }
+        return metrics, sum(each.tokens for each in sampled)
 
     def _evaluate_if_due(self, step: int) -> None:
         recipe, run = self._recipe, self._run

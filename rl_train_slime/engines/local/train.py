@@ -22,7 +22,7 @@ from rl_train_slime.engines.local.config import grpo_settings, sharding_settings
 from rl_train_slime.engines.local.held_out import evaluate_held_out
 from rl_train_slime.engines.local.rollout import Sampler
 from rl_train_slime.engines.local.saves import batches_drawn, position_file, saves, was_sharded
-from rl_train_slime.engines.local.trainer import Lesson, RolloutTrainer
+from rl_train_slime.engines.local.trainer import TOKEN_MEANS, Lesson, RolloutTrainer
 from rl_train_slime.engines.rollouts import rollout_metrics, training_reward
 from rl_train_slime.engines.saves import last_whole
 from rl_train_slime.engines.step_line import step_line
@@ -46,6 +46,13 @@ def follow_schedule(optimizer: Any, scheduler: Any) -> None:
         group["lr"] = rate * schedule(scheduler.last_epoch)
 
 
+def optimizer_metrics(logs: list[dict[str, float]]) -> dict[str, float | None]:
+    """A step's figures, from TRL's log of each of its optimizer steps. One without tokens has no token means."""
+    names = [name for name in ("loss", "grad_norm", *TOKEN_MEANS) if name in logs[-1]]
+    known = {name: [each[name] for each in logs if each[name] is not None] for name in names}
+    return {name: fmean(values) if values else None for name, values in known.items()} | {"lr": logs[-1]["lr"]}
+
+
 class Session(transformers.TrainerCallback):
     """Gives TRL its rollouts, and records each step and evaluation in the run directory."""
 
@@ -57,6 +64,7 @@ class Session(transformers.TrainerCallback):
         rows = run.rows("train")
         self.sampler = Sampler(recipe, rows, grader, self.tally, batches_drawn(self.start) if self.start else 0)
         self.rollout: dict[str, float | None] = {}
+        self.generated_tokens = 0
         self.optimizer_logs: list[dict[str, float]] = []
         self.last_step_ended = self.rollout_started = self.rollout_ended = time.monotonic()
         self.trainer = self._build_trainer(model, on_gpu, len(rows))
@@ -104,6 +112,7 @@ class Session(transformers.TrainerCallback):
         self.rollout_ended = time.monotonic()
         kept, dropped = ([each.sampled for each in part] for part in (drawn.kept, drawn.dropped))
         self.rollout = rollout_metrics(recipe, kept, dropped) | {"grading_seconds": drawn.grading_seconds}
+        self.generated_tokens = sum(each.tokens for each in kept + dropped)
         for name, value in self.rollout.items():
             if value is not None:
                 self.trainer._log_metric(f"grader/{name}", value)
@@ -162,9 +171,13 @@ class Session(transformers.TrainerCallback):
             "train_seconds": now - self.rollout_ended,
         }
         self.last_step_ended, seconds = now, now - self.rollout_started
-        averages = {key: fmean(logs[key] for logs in self.optimizer_logs) for key in ("loss", "grad_norm")}
-        row = {"step": step, **self.rollout, **averages, **times}
-        self.run.add_metrics(row)
+        speed = self.generated_tokens / times["seconds"]
+        row = {"step": step, **self.rollout, **optimizer_metrics(self.optimizer_logs), **times}
+        self.run.add_metrics(row | {"tokens_per_second": speed})
+        if "wandb" in self.trainer.args.report_to:  # TRL has sent the rest, before the step's time was known.
+            import wandb
+
+            wandb.log({"train/tokens_per_second": speed, "train/global_step": self.trainer.state.global_step})
         print(step_line(self.recipe, row, seconds * (self.recipe.steps - step)))
 
     def evaluate(self, step: int) -> None:

@@ -5,10 +5,13 @@ entropy terms, and the answer itself in the number that the loss is divided by.
 """
 
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any, TypeVar
 
+from torch.nn.functional import pad
 from torch.optim.lr_scheduler import LambdaLR
 from trl import GRPOTrainer
 
@@ -16,6 +19,9 @@ from rl_train_slime.engines.local.schedule import share_of_rate
 from rl_train_slime.recipes import Recipe
 
 Item = TypeVar("Item")
+# Our names for TRL's means over a micro-batch's tokens. It has no `kl` without a reference.
+TOKEN_MEANS = {"entropy": "entropy", "kl": "kl", "clip_fraction": "clip_ratio/region_mean"}
+PER_TOKEN_INPUTS = ("completion_ids", "completion_mask", "old_per_token_logps", "ref_per_token_logps")
 
 # This warning prints the answer's prompt, tests and tokens, but not the cause, which we report.
 logging.getLogger(GRPOTrainer.__module__).addFilter(
@@ -54,6 +60,7 @@ class RolloutTrainer(GRPOTrainer):
         super().__init__(reward_funcs=reward, **settings)
         self._recipe, self._next_step, self._before_save = recipe, next_step, before_save
         self._lessons: list[Lesson] = []
+        self._micro_batch_tokens: list[int] = []
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         self.lr_scheduler = LambdaLR(optimizer or self.optimizer, lambda done: share_of_rate(self._recipe, done))
@@ -93,7 +100,11 @@ class RolloutTrainer(GRPOTrainer):
         return batch
 
     def _compute_loss(self, model: Any, inputs: Any) -> Any:
+        # TRL trims a micro-batch of masked answers to one column, and its metrics then ignore the mask.
+        if inputs["completion_mask"].shape[1] == 1:
+            inputs = inputs | {name: pad(inputs[name], (0, 1)) for name in PER_TOKEN_INPUTS if name in inputs}
         mask = inputs["completion_mask"]
+        self._micro_batch_tokens.append(self.accelerator.gather(mask.sum()).sum().item())
         if self.loss_type == "dapo":
             micro_batches = self.accelerator.num_processes * self.args.steps_per_generation
             share, scale = mask.sum() * micro_batches / inputs["num_items_in_batch"].clamp(min=1), 1.0
@@ -107,6 +118,17 @@ class RolloutTrainer(GRPOTrainer):
             return super()._compute_loss(model, inputs) * scale
         finally:
             self.entropy_coef = coefficient
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """Weigh micro-batches by their tokens. In TRL's plain mean, one with only masked answers counts as 0."""
+        metrics, tokens = self._metrics["train"], self._micro_batch_tokens
+        for ours, theirs in TOKEN_MEANS.items():
+            if theirs in metrics:
+                metrics[ours] = [fmean(metrics[theirs], tokens) if any(tokens) else math.nan]
+        if "learning_rate" in logs:
+            logs["lr"] = logs["learning_rate"]
+        tokens.clear()
+        super().log(logs, start_time)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         self._before_save()

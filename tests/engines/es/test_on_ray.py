@@ -23,7 +23,7 @@ from rl_train_slime.launch.two_nodes import HEAD_ADDRESS
 from rl_train_slime.report.findings import findings_of
 from rl_train_slime.report.run import load_run
 
-TIMES = ("seconds", "rollout_seconds", "train_seconds", "grading_seconds")
+TIMES = ("seconds", "rollout_seconds", "train_seconds", "grading_seconds", "tokens_per_second")
 
 
 @pytest.fixture

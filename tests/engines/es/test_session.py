@@ -125,6 +125,13 @@ def test_equal_fitnesses_leave_the_weights_as_they_were(train, tiny_model, capsy
     assert "no update" in capsys.readouterr().out
 
 
+def test_the_last_step_is_evaluated_and_every_step_has_its_speed(train):
+    run = train("r", "train.steps=3", "eval.every=2")
+    assert [result.step for result in run.evaluations()] == [0, 2, 3]
+    for row in run.metrics():
+        assert row["tokens_per_second"] == pytest.approx(16 * row["response_tokens"] / row["seconds"])
+
+
 def test_a_prompt_that_the_grader_fails_on_is_as_if_it_were_not_there(train, capsys):
     def failing(prompt, *rest):
         return 1 / 0 if prompt.startswith("train 3") else varied(prompt, *rest)

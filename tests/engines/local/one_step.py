@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from rl_train_slime.engines.grading import grader_for
+from rl_train_slime.engines.local import held_out
 from rl_train_slime.engines.local.train import Session
 from rl_train_slime.runs import RunDir
 
@@ -25,6 +26,10 @@ class Observed(Session):
         self.gradient = torch.cat([weight.grad.flatten() for weight in model.parameters()])
 
 
+def real_samples(trainer, recipe, row):
+    return {"training": trainer.sample([row.prompt] * 4), "held out": held_out._sample(trainer, recipe, [row] * 4)}
+
+
 def train(run, model):
     recipe = run.read_recipe()
     answers = [answer for row in run.rows("train") for answer in json.loads(row.label)]
@@ -36,6 +41,7 @@ def train(run, model):
         REWARDS.update({session.tokenizer.decode(tokens): value for tokens, value in answers})
         share = len(answers) // trainer.accelerator.num_processes
         mine = answers[trainer.accelerator.process_index * share :][:share]
+        sampled = real_samples(trainer, recipe, run.rows("train")[0]) if recipe.rollout.top_p < 1 else {}
         trainer.sample = lambda _: [tokens for tokens, _ in mine]
         trainer.args.max_grad_norm = 1e9  # Clipping would hide a wrong divisor.
         with torch.no_grad():  # The KL term has no gradient while the policy equals its reference.
@@ -45,7 +51,7 @@ def train(run, model):
     if trainer.is_world_process_zero():
         advantages = list(trainer._logs["advantages"])
         seen = {"gradient": session.gradient, "advantages": advantages, "log": trainer.state.log_history[0]}
-        torch.save(seen, run.path / "seen.pt")
+        torch.save(seen | sampled, run.path / "seen.pt")
 
 
 if __name__ == "__main__":

@@ -36,6 +36,8 @@ OPTIONS = {
     "uneven, masking": ([[ENDED, WORDY]], [MASKING]),
     "all masked": (GROUPS["clean"], [MASKING]),
     "penalised": ([[ENDED, (WORDY[0], 1)]], ["train.overlong_penalty=1", "rollout.max_tokens=11"]),
+    "clipped": (GROUPS["clean"], ["train.optimizer_steps=2", "train.lr=0.1", "train.kl_coef=0"]),
+    "nucleus": ([[ENDED, WORDY]], ["rollout.top_p=1e-6", "rollout.temperature=5", "rollout.max_tokens=11"]),
 }
 BROKEN_REWARD = """
 import os
@@ -66,7 +68,7 @@ def seen_in(folder):
 def assert_same_step(step, expected):
     assert (step["gradient"] - expected["gradient"]).norm() < 1e-4 * expected["gradient"].norm()
     assert [value for value in step["advantages"] if value] == [value for value in expected["advantages"] if value]
-    for key in ("reward", "loss", "grad_norm"):
+    for key in ("reward", "loss", "grad_norm", "entropy", "kl"):
         assert step["row"][key] == pytest.approx(expected["row"][key], rel=1e-3)
 
 
@@ -119,6 +121,18 @@ def test_the_only_graded_answer_of_a_group_counts_like_a_group_of_equals(steps):
 def test_a_step_of_faults_alone_has_no_gradient_and_no_reward(steps):
     assert not steps["nothing"]["gradient"].any()
     assert [steps["nothing"]["row"][key] for key in ("reward", "faults", "status/error", "loss")] == [None, 4, 1, 0]
+
+
+def test_the_curves_are_recorded_where_they_exist(steps):
+    clean, clipped, nothing = (steps[name]["row"] for name in ("clean", "clipped", "nothing"))
+    assert (clean["entropy"] > 0, clean["kl"] > 0.01, clean["clip_fraction"], clean["lr"]) == (True, True, 0, 2e-5)
+    assert 0 < clipped["clip_fraction"] <= 0.5  # The first of its two optimizer steps has nothing to clip.
+    assert "kl" not in clipped
+    assert [nothing[key] for key in ("entropy", "kl", "clip_fraction")] == [None] * 3
+
+
+def test_training_and_evaluation_each_have_their_own_top_p(steps):
+    assert [len(set(map(tuple, steps["nucleus"][split]))) for split in ("training", "held out")] == [1, 4]
 
 
 def test_the_graders_figures_reach_the_row_and_what_trl_reports_to_wandb(steps):

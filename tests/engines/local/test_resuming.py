@@ -9,7 +9,7 @@ import pytest
 from interruptions import held_at, kill_at, kill_in_the_save_of, prompts_of_each_step, wandb_runs
 from support import RL_TRAIN, read_jsonl, run, succeeded
 
-TIMES = ("seconds", "rollout_seconds", "train_seconds", "grading_seconds")
+TIMES = ("seconds", "rollout_seconds", "train_seconds", "grading_seconds", "tokens_per_second")
 
 
 def outcome(folder):

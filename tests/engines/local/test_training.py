@@ -13,6 +13,7 @@ from rl_train_slime.engines.local.config import grpo_settings
 from rl_train_slime.errors import UserError
 from rl_train_slime.launch.planning import dry_run
 from rl_train_slime.recipes import load_recipe
+from rl_train_slime.recipes.loader import replace
 from rl_train_slime.runs import RunDir
 
 
@@ -61,10 +62,16 @@ def test_lora_with_a_kl_term_and_wandb_and_its_export(tiny_model, monkeypatch, t
     for name, value in {"WANDB_API_KEY": "k" * 40, "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}.items():
         monkeypatch.setenv(name, value)
     settings = [f"model.path={tiny_model}", "local.lora_rank=4", "train.kl_coef=0.01", "reward=oci", "eval.samples=1"]
-    succeeded(run(*RL_TRAIN, "run", "quickstart", *settings, "train.steps=2", "run.dir=r"))
+    succeeded(run(*RL_TRAIN, "run", "quickstart", *settings, "train.steps=2", "train.optimizer_steps=2", "run.dir=r"))
+    rows = read_jsonl("r/metrics.jsonl")
+    assert [row["lr"] for row in rows] == pytest.approx([2e-5 * 3 / 4, 2e-5 / 4])  # Of 4/4, 3/4, 2/4 and 1/4.
+    for row in rows:
+        assert row["tokens_per_second"] == pytest.approx(16 * row["response_tokens"] / row["seconds"])
     adapter = load_file("r/model/adapter_model.safetensors")
     assert any(tensor.any() for name, tensor in adapter.items() if "lora_B" in name)
-    assert list(tmp_path.glob("r/wandb/offline-run-*"))
+    [tracked] = tmp_path.glob("r/wandb/offline-run-*/*.wandb")
+    for name in ("entropy", "kl", "clip_fraction", "lr", "tokens_per_second", "grader/reward"):
+        assert f"train/{name}".encode() in tracked.read_bytes()
     succeeded(run(*RL_TRAIN, "export", "--input-dir", "r", "--output-dir", "merged", "--verify"))
     base = transformers.AutoModelForCausalLM.from_pretrained(tiny_model, dtype=torch.float32)
     expected = peft.PeftModel.from_pretrained(base, "r/model").merge_and_unload().state_dict()
@@ -110,7 +117,16 @@ def test_gpus_share_the_batch(pretend_gpus, tmp_path):
     assert (settings["generation_batch_size"], settings["max_steps"], settings["beta"]) == (64, 2250, 0)
 
 
-def test_slime_flags_are_refused_rather_than_ignored(tmp_path):
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("slime.use-tis", True, "local engine would ignore"),
+        ("train.asynchronous", True, "train.asynchronous needs engine=slime"),
+        ("train.importance_correction", True, "train.importance_correction needs engine=slime"),
+        ("critic.lr", 0.1, "no critic"),
+    ],
+)
+def test_what_only_slime_can_do_is_refused_even_in_a_file(tmp_path, key, value, message):
     write_model(tmp_path / "m", SMALL_LLAMA)
-    with pytest.raises(UserError, match="local engine would ignore"):
-        dry_run(load_recipe("quickstart", ["model.path=m", "slime.use-tis=true"]))
+    with pytest.raises(UserError, match=message):
+        dry_run(replace(load_recipe("quickstart", ["model.path=m"]), {key: value}))
