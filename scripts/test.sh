@@ -3,7 +3,7 @@
 source "$(dirname -- "${BASH_SOURCE[0]}")/setup.sh"
 use_venv local,wasm,dev
 cd "$CHECKOUT"
-PATH=$CHECKOUT/.venv/bin:$PATH
+PATH=$(dirname -- "$PYTHON"):$PATH
 ruff check
 ruff format --check
 shellcheck --external-sources --source-path=scripts scripts/*.sh .ci/run

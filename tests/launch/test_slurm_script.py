@@ -110,7 +110,7 @@ def test_the_launcher_starts_in_the_container_with_the_users_words(image, tmp_pa
     entry = (
         {image, mounts} if image.endswith(".sif") else {f"--container-image={image}", f"--container-mounts={mounts}"}
     )
-    assert entry <= set(words[: words.index("python3")])
+    assert entry | {"SLIME_HOME=/root/slime"} <= set(words[: words.index("python3")])
     assert words[-3:-1] == [f"data.system_prompt={HOSTILE}", f"run.dir={run_dir}"]
     assert not Path("pwned").exists()
 
