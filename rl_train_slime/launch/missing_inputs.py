@@ -1,5 +1,6 @@
 """Find missing data and rewards for a plan, without reading rows, importing a user's code or using the network."""
 
+import functools
 import re
 import symtable
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -8,12 +9,12 @@ from pathlib import Path
 from typing import get_args
 
 from rl_train_slime.data import bundled
-from rl_train_slime.data.locations import located
 from rl_train_slime.data.reading.streams import explained, zip_around
 from rl_train_slime.data.sides import Side
 from rl_train_slime.errors import UserError, did_you_mean, printable
 from rl_train_slime.launch import reward_server
 from rl_train_slime.recipes import Recipe
+from rl_train_slime.recipes.loader import shipped_recipes
 from rl_train_slime.rewards.addresses import JUDGE_VARIABLE, judge_url
 from rl_train_slime.rewards.catalogue import JUDGED_REWARD
 
@@ -26,7 +27,7 @@ def missing_inputs(recipe: Recipe) -> list[str]:
     notes = []
     for split in get_args(Side):
         try:
-            _require_data(getattr(recipe.data, split), split)
+            _require_data(getattr(recipe.data, split))
         except UserError as error:
             notes.append(f"data.{split} is missing: {error}")
     for part in recipe.reward_parts:
@@ -40,15 +41,31 @@ def missing_inputs(recipe: Recipe) -> list[str]:
     return list(map(printable, notes))  # A newline in a path would end a script's comment.
 
 
-def _require_data(given: str | None, split: Side) -> None:
+def _require_data(given: str | None) -> None:
     if given is None or given in bundled.SOURCES:
         return
     if given.startswith(bundled.PREFIX):
         raise UserError(f"{given} does not exist. {did_you_mean(given, bundled.SOURCES)}")
-    path = Path(located(given, split)).expanduser()
+    path = Path(given).expanduser()
     with explained(given):
-        if not path.exists() and not zip_around(path):
-            raise UserError(f"{given} does not exist. Correct the path, or put the rows there before the launch.")
+        if path.exists() or zip_around(path) or _is_nearby(path):
+            return
+    if given in _shipped_data():
+        folder = path.parent  # Each shipped recipe's data is in a folder named after its source.
+        raise UserError(f"{given} does not exist. Make it with: rl-train data prepare {folder.name} --out {folder}")
+    raise UserError(f"{given} does not exist. Correct the path, or make the file with rl-train data prepare.")
+
+
+def _is_nearby(path: Path) -> bool:
+    """Whether `data.locations` would find a prepared file elsewhere. Importing that module would load numpy."""
+    folder, archive = path.parent, f"{path.parent.name}.zip"
+    places = (folder / folder.name / path.name, folder.parent / path.name, folder / archive, folder.parent / archive)
+    return any(map(Path.is_file, places)) and path.name in {Path(each).name for each in _shipped_data()}
+
+
+@functools.cache
+def _shipped_data() -> set[str]:
+    return {path for recipe in shipped_recipes() for path in (recipe.data.train, recipe.data.eval) if path}
 
 
 def _import_obstacle(reward: str) -> str | None:

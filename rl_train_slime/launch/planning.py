@@ -3,6 +3,7 @@
 import os
 import sys
 from collections import defaultdict
+from collections.abc import Sequence
 
 from rl_train_slime.checkpoints.mending import find_usable_model, flaws_of
 from rl_train_slime.engines.plan import Plan
@@ -33,13 +34,12 @@ def dry_run(recipe: Recipe) -> Plan:
     refuse_if_any(
         "This recipe cannot run:", plan_problems(recipe, model, parser_python=sys.executable if doubted else None)
     )
-    plan = make_plan(recipe, model, sys.executable)
-    return plan.model_copy(update={"notes": plan.notes + missing_inputs(recipe)})
+    return make_plan(recipe, model, sys.executable, more_notes=missing_inputs(recipe))
 
 
-def make_plan(recipe: Recipe, model: ModelSource, python: str) -> Plan:
+def make_plan(recipe: Recipe, model: ModelSource, python: str, *, more_notes: Sequence[str] = ()) -> Plan:
     plan = engine_of(recipe).make_plan(recipe, model, python)
-    notes = plan.notes + recipe_notes(recipe)
+    notes = [*plan.notes, *recipe_notes(recipe), *more_notes]
     if recipe.slurm != Slurm() and "SLURM_JOB_ID" not in os.environ:
         notes.append("The slurm keys do nothing here. rl-train plan --slurm writes an sbatch script with them.")
     if flaws := flaws_of(model):

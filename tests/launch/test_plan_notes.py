@@ -5,10 +5,12 @@ from pathlib import Path
 import pytest
 from support import BUNDLED
 
+from rl_train_slime.data.locations import located
+from rl_train_slime.errors import UserError
 from rl_train_slime.launch.missing_inputs import missing_inputs
 from rl_train_slime.launch.planning import dry_run
 from rl_train_slime.launch.slurm.script import sbatch_script
-from rl_train_slime.recipes import load_recipe
+from rl_train_slime.recipes import load_recipe, shipped_names
 
 
 def missing(*overrides):
@@ -55,6 +57,23 @@ def test_inputs_that_are_there_get_no_note_and_no_reward_is_imported(own_rewards
     rewards = "reward=truthrl+slow_package.inner:score+starred:score+math:hypot"
     assert missing("data.train=data/kodcode/kodcode-train.jsonl", "data.eval=data", rewards) == []
     assert "slow_package" not in sys.modules
+
+
+@pytest.mark.parametrize("name", sorted(set(shipped_names()) - {"quickstart"}))
+def test_a_plan_names_the_same_command_as_the_preflight(name):
+    recipe = load_recipe(name)
+    with pytest.raises(UserError) as refusal:
+        located(recipe.data.train, "train")
+    assert missing_inputs(recipe)[0] == f"data.train is missing: {refusal.value}"
+
+
+@pytest.mark.parametrize("place", ["oci/oci/oci_entry_train.jsonl", "oci_entry_train.jsonl", "oci/oci.zip", "oci.zip"])
+def test_a_plan_looks_where_the_preflight_does(place):
+    given, file = "data/oci/oci_entry_train.jsonl", Path("data", place)
+    file.parent.mkdir(parents=True)
+    file.touch()
+    assert located(given, "train").startswith(str(file))
+    assert missing(f"data.train={given}") == []
 
 
 def test_the_plan_and_the_sbatch_script_both_have_the_notes():
