@@ -44,6 +44,7 @@ def follow_schedule(optimizer: Any, scheduler: Any) -> None:
     """A checkpoint has the rate of its own schedule, which is 0 at the end of a run that has since been lengthened."""
     for group, rate, schedule in zip(optimizer.param_groups, scheduler.base_lrs, scheduler.lr_lambdas, strict=True):
         group["lr"] = rate * schedule(scheduler.last_epoch)
+    scheduler._last_lr = [group["lr"] for group in optimizer.param_groups]  # The trainer logs this copy.
 
 
 def optimizer_metrics(logs: list[dict[str, float]]) -> dict[str, float | None]:

@@ -72,3 +72,4 @@ def test_a_finished_schedule_goes_on_when_the_run_is_lengthened():
     assert resumed[0].param_groups[0]["lr"] == 0
     follow_schedule(*resumed)
     assert resumed[0].param_groups[0]["lr"] == 0.75
+    assert resumed[1].get_last_lr() == [0.75]
