@@ -29,10 +29,9 @@ CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-LESSONS = 150
-LESSON_SIZE = 4
+LESSONS = 250
 LESSON_PROMPT_TOKENS = 96
-LEARNING_RATE = 5e-3
+LEARNING_RATE = 3e-3
 
 
 def save_tokenizer(prompts: list[Any], replies: list[str], vocabulary: int, folder: Path) -> None:
@@ -61,7 +60,8 @@ def teach(model: Any, tokenizer: Any, prompts: list[Any], texts: list[str]) -> N
     optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.05, LESSONS)
     for _ in range(LESSONS):
-        pairs = [(random.choice(questions)[-LESSON_PROMPT_TOKENS:], random.choice(replies)) for _ in range(LESSON_SIZE)]
+        # Every reply once. A random few would leave the odds of each to the last batches, and could all but lose one.
+        pairs = [(random.choice(questions)[-LESSON_PROMPT_TOKENS:], reply) for reply in replies]
         tokens = _padded([question + reply for question, reply in pairs], tokenizer.pad_token_id)
         labels = _padded([[-100] * len(question) + reply for question, reply in pairs], -100)
         model(input_ids=tokens, labels=labels).loss.backward()
