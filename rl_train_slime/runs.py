@@ -1,5 +1,6 @@
 """The run directory: what the launcher and the engines store there."""
 
+import itertools
 import json
 import math
 import os
@@ -66,6 +67,23 @@ class RunDir:
         return self.path / "train.log"
 
     @property
+    def timeline_file(self) -> Path:
+        return self.path / "timeline.jsonl"
+
+    @property
+    def activity_file(self) -> Path:
+        return self.path / ".activity.json"
+
+    @property
+    def slow_grading_file(self) -> Path:
+        """Exists while a completion has long been waiting for its verdict."""
+        return self.path / ".slow-grading"
+
+    def pending_file(self, step: int) -> Path:
+        """The rollout's figures wait here until slime has trained on it."""
+        return self.path / f".rollout-{step}.json"
+
+    @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 
@@ -109,6 +127,17 @@ class RunDir:
     def add_evaluation(self, evaluation: Evaluation) -> None:
         _append(self.evaluations_file, asdict(evaluation))
 
+    def timeline(self) -> list[dict[str, Any]]:
+        return _read_complete_lines(self.timeline_file)
+
+    def seconds_in(self, *activities: str) -> list[float]:
+        """How long each unbroken spell of these took, oldest first. [0] if none was long enough to be seen."""
+        spells = itertools.groupby(self.timeline(), key=lambda row: row["activity"] in activities)
+        return [sum(row["seconds"] for row in rows) for is_wanted, rows in spells if is_wanted] or [0.0]
+
+    def add_to_timeline(self, activity: str, step: int, seconds: float) -> None:
+        _append(self.timeline_file, {"activity": activity, "step": step, "seconds": round(seconds, 1)})
+
     def answers_file(self, split: Split, step: int) -> Path:
         return self.path / "answers" / f"{split}-{step}.jsonl"
 
@@ -131,8 +160,9 @@ class RunDir:
 
     def rewind(self, step: int) -> None:
         """Set aside the steps after the checkpoint at `step`, since they will be trained again."""
-        self.summary_file.unlink(missing_ok=True)
-        self.stop_file.unlink(missing_ok=True)
+        last_launch = (self.summary_file, self.stop_file, self.activity_file, self.slow_grading_file)
+        for file in (*last_launch, *self.path.glob(".rollout-*.json")):
+            file.unlink(missing_ok=True)
         for file in (self.metrics_file, self.evaluations_file):
             rows = _read_complete_lines(file)
             kept = [row for row in rows if step and row["step"] <= step]
@@ -143,6 +173,10 @@ class RunDir:
             for later in self.steps_with_answers(split):
                 if later > step or not step:
                     self.answers_file(split, later).unlink(missing_ok=True)
+
+
+def unused_folder(stem: str) -> Path:
+    return next(folder for number in itertools.count(1) if not (folder := Path(f"{stem}-{number}")).exists())
 
 
 def _append(path: Path, row: Mapping[str, Any]) -> None:

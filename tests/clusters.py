@@ -66,7 +66,10 @@ def write_scripted_slime(folder, trainer, monkeypatch):
         "slime/train.py": trainer,
         "slime/slime/utils/arguments.py": PARSER,
         "Megatron-LM/megatron/training/__init__.py": "",
-        "Megatron-LM/megatron/core/transformer/transformer_layer.py": "post_self_attn_layernorm = None",
+        "slime/slime/utils/logging_utils.py": "def log(args, metrics, step_key): ...",
+        "slime/slime/backends/megatron_utils/model.py": "from slime.utils import logging_utils",
+        "slime/slime/rollout/sglang_rollout.py": "def generate_rollout(): ...",
+        "Megatron-LM/megatron/core/models/gpt/gpt_model.py": "class GPTModel:\n    def forward(self, mtp_kwargs): ...",
     }
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -5,10 +5,11 @@ import subprocess
 import sys
 
 import pytest
-from support import CHECKOUT, write_rows
+from support import CHECKOUT, QWEN3, write_rows
 
 from rl_train_slime.data.rows import read_rows
 from rl_train_slime.engines.slime.checkouts import checkout_problems
+from rl_train_slime.models.source import ModelSource
 from rl_train_slime.rehearsal import stand_in
 
 OWN_VARIABLES = ("WANDB_API_KEY", "RAY_AUTH_TOKEN", "CUDA_VISIBLE_DEVICES", "RL_TRAIN_", "REWARD_MODEL_", "EXEC_")
@@ -57,6 +58,13 @@ def shared():
     if not (folder / "data").is_dir():
         pytest.skip("the reference data is not beside the checkout")
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    model = stand_in.tiny_model(ModelSource("qwen3", QWEN3, None), tmp_path_factory.mktemp("model") / "tiny")
+    stand_in.build(model, read_rows("bundled:train"), sys.executable, seed=0)
+    return model.location
 
 
 @pytest.fixture(scope="session")

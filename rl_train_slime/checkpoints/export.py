@@ -34,6 +34,7 @@ from rl_train_slime.models.tensor_files import total_bytes
 from rl_train_slime.progress import byte_progress
 
 SETTING = "--origin-hf-dir"
+SHARD_BYTES = 5 * 10**9
 IN_HUB_CACHE = re.compile(r"/models--([^/]+)/snapshots/([^/]+)/?$")
 # A config or a tokenizer can name code beside it.
 COPIED = (*DESCRIPTION_FILES, "*.py")
@@ -46,7 +47,7 @@ def export_model(
     folder: Path,
     origin_name: str | None = None,
     *,
-    shard_bytes: int,
+    shard_bytes: int | None = None,
     force: bool = False,
     verify: bool = False,
     vocabulary: int | None = None,
@@ -65,7 +66,7 @@ def export_model(
     with target.staged() as staged:
         target.require_space(size + sum((origin_folder / file).stat().st_size for file in files))
         with byte_progress("Exporting", size) as advance:
-            shards = write_shards(staged, source, shard_bytes, advance)
+            shards = write_shards(staged, source, shard_bytes or SHARD_BYTES, advance)
         for file in files:
             (staged / file).parent.mkdir(exist_ok=True)
             shutil.copyfile(origin_folder / file, staged / file)

@@ -9,12 +9,13 @@ from rl_train_slime.recipes import load_recipe
 def doctor(
     recipe: Annotated[str | None, typer.Argument(help="Also run this recipe's whole preflight.")] = None,
     overrides: Overrides = None,
+    slime: Annotated[bool, typer.Option("--slime", help="Check only slime and Megatron-LM, without a GPU.")] = False,
 ) -> None:
     """Check what this machine can run."""
-    from rl_train_slime.launch.doctor import describe_machine
+    from rl_train_slime.launch.doctor import check_slime, describe_machine
     from rl_train_slime.launch.preflight import preflight
 
-    print(describe_machine(), flush=True)
+    print(check_slime() if slime else describe_machine(), flush=True)
     if recipe:
         checked = preflight(load_recipe(recipe, overrides or ()))
         print(*checked.notes, f"{recipe} is ready to run here.", sep="\n")

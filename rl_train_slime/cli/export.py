@@ -16,7 +16,9 @@ def export(
     ] = None,
     force: ForceOption = False,
     verify: VerifyOption = False,
-    chunk_size: Annotated[int, typer.Option(metavar="BYTES", min=1, help="The size of a shard.")] = 5 * 10**9,
+    chunk_size: Annotated[
+        int | None, typer.Option(metavar="BYTES", min=1, help="A shard's size. 5 GB by default.")
+    ] = None,
     vocab_size: Annotated[int | None, typer.Option(metavar="N", help="Not needed. It must match config.json.")] = None,
 ) -> None:
     """Export a checkpoint as a Hugging Face model, merging any LoRA adapter."""

@@ -5,12 +5,13 @@ from pathlib import Path
 
 from rl_train_slime.data.reading.streams import explained
 from rl_train_slime.data.sides import Side
-from rl_train_slime.data.sources import SOURCES
 from rl_train_slime.errors import UserError
 
 
 def located(given: str, side: Side) -> str:
     """`given` itself, unless it is missing and has the name of a prepared file."""
+    from rl_train_slime.data.sources import SOURCES  # numpy would slow a plan, which needs only `elsewhere`.
+
     path = Path(given).expanduser()
     source = next((each for each in SOURCES.values() if each.hub and each.file_name(side) == path.name), None)
     with explained(given):

@@ -14,6 +14,8 @@ import psutil
 
 NVIDIA_SMI_SECONDS = 60
 QUIET_PORTS = range(22000, 32000)  # Above Ray's and slime's, and below those that Linux hands out.
+# Despite its name, on any system: Ray takes loopback for its address, listens only there, and probes no other.
+RAY_ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
 def gpu_count() -> int:
@@ -46,6 +48,16 @@ def gpu_memory_in_use(device: str) -> float:
     reply = _nvidia_smi(f"--id={device}", "--query-gpu=memory.used,memory.total", "--format=csv,noheader,nounits")
     sizes = re.fullmatch(r"(\d+), ([1-9]\d*)", reply.strip())
     return int(sizes[1]) / int(sizes[2]) if sizes else 0
+
+
+def gpu_memory_used() -> dict[str, tuple[int, int]]:
+    """The bytes in use and in all, by each GPU's number."""
+    reply = _nvidia_smi("--query-gpu=index,memory.used,memory.total", "--format=csv,noheader,nounits")
+    return {gpu: (int(used) << 20, int(total) << 20) for gpu, used, total in re.findall(r"(\d+), (\d+), (\d+)", reply)}
+
+
+def describe_gpus() -> str:
+    return _nvidia_smi("--query-gpu=index,name,memory.total,driver_version", "--format=csv,noheader").strip()
 
 
 def own_addresses() -> dict[str, str]:

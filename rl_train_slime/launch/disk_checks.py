@@ -13,6 +13,15 @@ from rl_train_slime.models.source import ModelSource
 from rl_train_slime.recipes import Recipe
 
 
+def checkpoints_on_disk(recipe: Recipe, steps_done: int = 0, already_there: int = 0) -> int:
+    """The most further checkpoints that the run will have at one time."""
+    saves = math.ceil((recipe.steps - steps_done) / recipe.save_every)
+    if keep := recipe.train.keep_checkpoints:
+        # Beside those: the one being written, and the best.
+        return min(saves, max(1, keep + 1 + bool(recipe.data.eval) - already_there))
+    return saves
+
+
 def disk_problems(recipe: Recipe, model: ModelSource, steps_done: int) -> list[str]:
     from huggingface_hub.constants import HF_HUB_CACHE
 
@@ -21,10 +30,7 @@ def disk_problems(recipe: Recipe, model: ModelSource, steps_done: int) -> list[s
         return [f"run.dir cannot be made, because {folder} is not a folder that you can write to."]
     problems = []
     parameters = parameter_count(model)
-    saves = math.ceil((recipe.steps - steps_done) / recipe.save_every)
-    if keep := recipe.train.keep_checkpoints:
-        # Beside those: the one being written, and the best. The run's own are already on the disk.
-        saves = min(saves, max(1, keep + 1 + bool(recipe.data.eval) - len(planning.saves(recipe))))
+    saves = checkpoints_on_disk(recipe, steps_done, len(planning.saves(recipe)))
     each = parameters * engine_of(recipe).checkpoint_bytes(recipe)
     if saves * each > (free := shutil.disk_usage(folder).free):
         problems.append(

@@ -6,10 +6,23 @@ import platform
 import psutil
 
 from rl_train_slime.engines.machine import gpu_count
-from rl_train_slime.engines.slime.checkouts import checkout_problems, megatron_home, slime_home
-from rl_train_slime.errors import noted_in
+from rl_train_slime.engines.slime.checkouts import describe_slime
+from rl_train_slime.engines.slime.compatibility import compatibility_problems, version_notes
+from rl_train_slime.errors import noted_in, refuse_if_any
+from rl_train_slime.models.source import find_model
+from rl_train_slime.recipes import load_recipe
 from rl_train_slime.rewards.cores import available_cores
 from rl_train_slime.sandbox import BACKENDS, try_protections
+
+FLAGSHIP_RECIPES = ("glm4-kodcode", "qwen3-oci")
+
+
+def check_slime() -> str:
+    """Raise unless the launch scripts can drive the installed slime. It needs no GPU, so an image's build can ask."""
+    recipes = [load_recipe(name) for name in FLAGSHIP_RECIPES]
+    found = (compatibility_problems(recipe, find_model(recipe.model.path)) for recipe in recipes)
+    refuse_if_any("This slime cannot be used:", next(filter(None, found), []))
+    return "\n".join([f"slime: {describe_slime()}", *version_notes()])
 
 
 def describe_machine() -> str:
@@ -18,7 +31,7 @@ def describe_machine() -> str:
         "Cores": str(available_cores()),
         "Memory": f"{psutil.virtual_memory().total / 2**30:.0f} GiB",
         "GPUs": str(gpu_count()),
-        "slime": " ".join(checkout_problems()) or f"{slime_home()}, with {megatron_home()}",
+        "slime": describe_slime(),
         "W&B": "on" if os.environ.get("WANDB_API_KEY") else "off, since WANDB_API_KEY is not set",
     }
     held: dict[str, dict[str, bool]] = {}

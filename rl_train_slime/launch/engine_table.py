@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from pathlib import Path
 
+from rl_train_slime.engines.activity import evaluation_is_owed
 from rl_train_slime.engines.es import plan as es
 from rl_train_slime.engines.es import saves as es_saves
 from rl_train_slime.engines.local import plan as local
@@ -14,8 +15,8 @@ from rl_train_slime.engines.saves import Save
 from rl_train_slime.engines.slime import layout
 from rl_train_slime.engines.slime import plan as slime
 from rl_train_slime.engines.slime import saves as slime_saves
-from rl_train_slime.engines.slime.checkouts import checkout_problems, megatron_home, slime_home
-from rl_train_slime.engines.slime.checkpoints import evaluation_is_owed
+from rl_train_slime.engines.slime.checkouts import megatron_home, slime_home
+from rl_train_slime.engines.slime.compatibility import compatibility_problems, sglang_problems, version_notes
 from rl_train_slime.engines.slime.flag_table import recorded_table
 from rl_train_slime.engines.slime.parser import ask_parser
 from rl_train_slime.errors import UserError
@@ -35,6 +36,8 @@ class Engine(ABC):
     """Otherwise `local.device` decides."""
     lays_out_ranks = False
     """Its processes find each other by address, and it counts on having whole nodes and fixed ports."""
+    reports_steps = True
+    """Its own output is fit for the console. Otherwise the launcher reports for it."""
     may_change: tuple[str, ...] = ()
     """Keys that a resumed run may change, beside those of every engine."""
     to_save_memory = ""
@@ -83,7 +86,14 @@ class Engine(ABC):
         """For each parameter, what the trainer keeps on a GPU beside that share."""
         return 0
 
-    def installation_problems(self) -> list[str]:
+    def open_files(self, recipe: Recipe, held_out_rows: int) -> int:
+        """The most that one of its processes needs, if that can pass a usual limit."""
+        return 0
+
+    def installation_problems(self, recipe: Recipe, model: ModelSource | None) -> list[str]:
+        return []
+
+    def installation_notes(self) -> list[str]:
         return []
 
     def checkouts(self) -> list[Path]:
@@ -176,6 +186,7 @@ class Es(Engine):
 
 class Slime(Engine):
     joins_clusters = needs_gpus = lays_out_ranks = True
+    reports_steps = False
 
     def extra(self, recipe: Recipe) -> str | None:
         return None
@@ -185,7 +196,7 @@ class Slime(Engine):
             return slime.problems(recipe, model)
         try:
             plan = slime.make_plan(recipe, model, parser_python)
-            report = ask_parser(parser_python, plan.argv[2:], plan.env, model.config)
+            report = ask_parser(plan.argv, plan.env, model.config)
         except UserError as error:
             return [*slime.problems(recipe, model), str(error)]
         # A parser that stops at a bad value has not shown all its flags yet.
@@ -221,8 +232,14 @@ class Slime(Engine):
             return gpu < self.gpus_per_node(recipe)
         return recipe.gpus.total - recipe.gpus.generating <= gpu < recipe.gpus.total
 
-    def installation_problems(self) -> list[str]:
-        return checkout_problems()
+    def open_files(self, recipe: Recipe, held_out_rows: int) -> int:
+        return layout.open_files_needed(recipe, held_out_rows)
+
+    def installation_problems(self, recipe: Recipe, model: ModelSource | None) -> list[str]:
+        return compatibility_problems(recipe, model) or sglang_problems(recipe)
+
+    def installation_notes(self) -> list[str]:
+        return version_notes()
 
     def checkouts(self) -> list[Path]:
         return [slime_home() / "slime", megatron_home() / "megatron"]

@@ -3,10 +3,13 @@
 import itertools
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 from rl_train_slime.checkpoints.mending import fetch_usable_model, find_usable_model
 from rl_train_slime.data.rows import Row
+from rl_train_slime.engines.activity import evaluation_is_owed
 from rl_train_slime.engines.plan import Plan
 from rl_train_slime.errors import UserError
 from rl_train_slime.files import write_json
@@ -14,21 +17,46 @@ from rl_train_slime.launch import reward_server
 from rl_train_slime.launch.dashboard import Dashboard
 from rl_train_slime.launch.engine_table import engine_of
 from rl_train_slime.launch.environments import environment_python, has_packages_of, our_requirements, package_path
-from rl_train_slime.launch.planning import make_plan
+from rl_train_slime.launch.planning import make_plan, saved_step
 from rl_train_slime.launch.preflight import preflight
 from rl_train_slime.launch.resume import locked, resume_step
 from rl_train_slime.launch.retention import Pruner, pass_over_later_saves
 from rl_train_slime.launch.summary import describe, write_summary
-from rl_train_slime.launch.supervision import Supervision
+from rl_train_slime.launch.supervision import STALLED, Supervision
 from rl_train_slime.launch.tracking import wandb_variables
-from rl_train_slime.models.source import fetch_model
+from rl_train_slime.models.source import ModelSource, fetch_model
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.runs import RunDir, Split
 from rl_train_slime.sandbox import WASM
 
 
-def launch(recipe: Recipe, *, loopback_only: bool = False, amend: Callable[[Plan], Plan] = lambda plan: plan) -> int:
-    """Train, and return the trainer's exit status."""
+@dataclass(frozen=True)
+class Launch:
+    """A recipe that has passed its checks, with all that running it takes."""
+
+    recipe: Recipe
+    model: ModelSource
+    data: Mapping[Split, list[Row]]
+    plan_for: Callable[[Recipe], Plan]
+    """A plan depends on the checkpoints that exist, so it is made at the last moment."""
+    loopback_only: bool = False
+    rows_checked: Mapping[Split, int] = field(default_factory=dict)
+    """How many rows the files have, where `data` is only a sample of them."""
+    caveats: Sequence[str] = ()
+
+    def train(self, *, verbose: bool = False, summarise: bool = True) -> int:
+        """Return the trainer's exit status."""
+        plan, options = self.plan_for(self.recipe), {"verbose": verbose, "summarise": summarise}
+        return run_plan(self.recipe, plan, self.data, loopback_only=self.loopback_only, **options)
+
+
+def launch(recipe: Recipe, *, loopback_only: bool = False, verbose: bool = False) -> int:
+    return replace(prepare_launch(recipe), loopback_only=loopback_only).train(verbose=verbose)
+
+
+def prepare_launch(recipe: Recipe) -> Launch:
+    """Run the preflight, and fetch the models and packages."""
+    print("Checking the launch...", flush=True)
     checked = preflight(recipe)
     recipe = checked.recipe
     served = [reward_server.model_of(recipe)] if reward_server.is_ours_to_start(recipe) else []
@@ -38,12 +66,15 @@ def launch(recipe: Recipe, *, loopback_only: bool = False, amend: Callable[[Plan
         checked = preflight(recipe)  # The first pass saw no weights, and perhaps only a recorded config.json.
     for note in checked.notes:
         print(note, flush=True)
-    python = trainer_python(recipe)
-    plan = amend(make_plan(recipe, model, python))
-    if python != sys.executable:
-        paths = filter(None, [str(package_path()), plan.env.get("PYTHONPATH") or os.environ.get("PYTHONPATH")])
-        plan = plan.model_copy(update={"env": plan.env | {"PYTHONPATH": os.pathsep.join(paths)}})
-    return run_plan(recipe, plan, checked.data, loopback_only=loopback_only)
+    return Launch(recipe, model, checked.data, partial(_plan_in, trainer_python(recipe), model))
+
+
+def _plan_in(python: str, model: ModelSource, recipe: Recipe) -> Plan:
+    plan = make_plan(recipe, model, python)
+    if python == sys.executable:
+        return plan
+    paths = filter(None, [str(package_path()), plan.env.get("PYTHONPATH") or os.environ.get("PYTHONPATH")])
+    return plan.model_copy(update={"env": plan.env | {"PYTHONPATH": os.pathsep.join(paths)}})
 
 
 def trainer_python(recipe: Recipe) -> str:
@@ -53,18 +84,29 @@ def trainer_python(recipe: Recipe) -> str:
     return sys.executable if has_packages_of(*extras) else environment_python(extra, [our_requirements(*extras)])
 
 
-def run_plan(recipe: Recipe, plan: Plan, data: Mapping[Split, list[Row]], *, loopback_only: bool = False) -> int:
+def run_plan(
+    recipe: Recipe,
+    plan: Plan,
+    data: Mapping[Split, list[Row]],
+    *,
+    loopback_only: bool = False,
+    verbose: bool = False,
+    summarise: bool = True,
+) -> int:
     run = RunDir(recipe.run_dir)
     with locked(run) as lock:
         step = _step_to_go_on_from(run, recipe, data)
+        supervision = Supervision(run, lock, loopback_only=loopback_only, verbose=verbose)
         if step == recipe.steps and run.summary_file.exists():
             print(f"{run.path} has already finished. Raise train.steps to go on, or choose another run.dir.")
-        elif status := _train(run, recipe, _prepared(run, recipe, plan, data, step), step, lock, loopback_only):
+        elif status := _train(run, recipe, _prepared(run, recipe, plan, data, step), step, supervision):
             if run.stop_file.exists():
                 print(run.stop_file.read_text(encoding="utf-8"), end="", file=sys.stderr)
             print(f"The run stopped with status {status}. Its logs are in {run.path}", file=sys.stderr)
             return status
-        print(describe(write_summary(run, recipe), recipe))
+        summary = write_summary(run, recipe)
+    if summarise:
+        print(describe(summary, recipe))
     return 0
 
 
@@ -87,23 +129,31 @@ def _prepared(run: RunDir, recipe: Recipe, plan: Plan, data: Mapping[Split, list
     return plan.model_copy(update={"env": plan.env | wandb_variables(run, recipe, same_run=same_run)})
 
 
-def _train(run: RunDir, recipe: Recipe, plan: Plan, step: int, lock: int, loopback_only: bool) -> int:
-    with Supervision(run, lock, loopback_only=loopback_only) as supervision:
+def _train(run: RunDir, recipe: Recipe, plan: Plan, step: int, supervision: Supervision) -> int:
+    with supervision:
         for restart in itertools.count(1):
             status = _attempt(run, recipe, plan, step, supervision)
             # Before its first step, or with a reason that it has stated, a run would only fail again.
             crashed = status and not supervision.was_stopped and not run.stop_file.exists()
             was_training = restart > 1 or any(row["step"] > step for row in run.metrics())
-            if not crashed or not was_training or restart > recipe.run.restarts:
+            if not crashed or not (was_training or status == STALLED) or restart > recipe.run.restarts:
                 break
-            notice = f"The run crashed with status {status}. Restart {restart} of {recipe.run.restarts} follows."
+            how = "stalled" if status == STALLED else f"crashed with status {status}"
+            notice = f"The run {how}. Restart {restart} of {recipe.run.restarts} follows."
             print(notice, file=sys.stderr, flush=True)
             with run.log_file.open("a", encoding="utf-8") as log:
                 print(notice, file=log)
-            step = _step_to_go_on_from(run, recipe, {})
-            argv = make_plan(recipe, find_usable_model(recipe.model.path), plan.argv[0]).argv
-            plan = plan.model_copy(update={"argv": argv})
+            step, plan = _step_to_go_on_from(run, recipe, {}), _replanned(recipe, plan)
+        # With a user's own rollout function, slime evaluates only at its interval.
+        is_unevaluated = not status and step < recipe.steps and evaluation_is_owed(recipe, run, recipe.steps)
+        if is_unevaluated and saved_step(recipe) == recipe.steps:
+            status = _attempt(run, recipe, _replanned(recipe, plan), recipe.steps, supervision)
     return status
+
+
+def _replanned(recipe: Recipe, plan: Plan) -> Plan:
+    """For the checkpoints that exist now."""
+    return plan.model_copy(update={"argv": make_plan(recipe, find_usable_model(recipe.model.path), plan.argv[0]).argv})
 
 
 def _attempt(run: RunDir, recipe: Recipe, plan: Plan, step: int, supervision: Supervision) -> int:

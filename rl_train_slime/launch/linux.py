@@ -1,7 +1,8 @@
-"""Kernel features that Python 3.11 has no functions for."""
+"""What we ask of the kernel for a run's processes."""
 
 import fcntl
 import os
+import resource
 import signal
 import socket
 import struct
@@ -15,6 +16,17 @@ CLONE_NEWUSER = 0x10000000
 CLONE_NEWNET = 0x40000000
 SIOCSIFFLAGS = 0x8914
 IFF_UP = 0x1
+MOST_OPEN_FILES = 1 << 20  # Some containers allow 2**30, and programs that close every descriptor then take minutes.
+
+
+def open_file_ceiling() -> int:
+    return min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], MOST_OPEN_FILES)
+
+
+def raise_open_file_limit() -> None:
+    """Docker's 1,024 are too few for an evaluation, and Ray passes on to its workers the limit that it starts with."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, open_file_ceiling()), hard))
 
 
 def adopt_orphans() -> None:

@@ -10,6 +10,7 @@ from rl_train_slime.engines.machine import gpu_count, gpu_memory, is_free, visib
 from rl_train_slime.errors import UserError, some_of
 from rl_train_slime.launch.dashboard import Dashboard
 from rl_train_slime.launch.engine_table import BF16_BYTES, engine_of
+from rl_train_slime.launch.linux import open_file_ceiling
 from rl_train_slime.models.architecture import read_architecture
 from rl_train_slime.models.source import ModelSource
 from rl_train_slime.recipes import Recipe
@@ -67,6 +68,17 @@ def port_problems(recipe: Recipe) -> list[str]:
         f"Port {port} is in use. Set {key} to a free one, or join the cluster that holds it with ray.address."
         for key, port in (("ray.port", recipe.ray.port), ("ray.dashboard_port", recipe.ray.dashboard_port))
         if not is_free(port)
+    ]
+
+
+def open_file_problems(recipe: Recipe, held_out_rows: int) -> list[str]:
+    """The launcher raises the soft limit itself. A joined cluster's is checked on its nodes."""
+    needed = engine_of(recipe).open_files(recipe, held_out_rows)
+    if recipe.ray.address or needed <= (limit := open_file_ceiling()):
+        return []
+    return [
+        f"The run needs {needed} open files, and the hard limit here is {limit}. Raise it, as with docker run "
+        "--ulimit nofile=65536, or evaluate on fewer rows."
     ]
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import get_args
 
 from rl_train_slime.data import bundled
+from rl_train_slime.data.locations import elsewhere
 from rl_train_slime.data.reading.streams import explained, zip_around
 from rl_train_slime.data.sides import Side
 from rl_train_slime.errors import UserError, did_you_mean, printable
@@ -57,10 +58,8 @@ def _require_data(given: str | None) -> None:
 
 
 def _is_nearby(path: Path) -> bool:
-    """Whether `data.locations` would find a prepared file elsewhere. Importing that module would load numpy."""
-    folder, archive = path.parent, f"{path.parent.name}.zip"
-    places = (folder / folder.name / path.name, folder.parent / path.name, folder / archive, folder.parent / archive)
-    return any(map(Path.is_file, places)) and path.name in {Path(each).name for each in _shipped_data()}
+    """Whether it has a prepared file's name, and a launch would find it in another place."""
+    return bool(elsewhere(path)) and path.name in {Path(each).name for each in _shipped_data()}
 
 
 @functools.cache

@@ -13,14 +13,16 @@ from pathlib import Path
 from typing import Any
 
 from rl_train_slime.engines.plan import Plan
+from rl_train_slime.engines.slime.checkouts import source_digest
 from rl_train_slime.engines.slime.layout import gpus_per_node, placed_gpus
 from rl_train_slime.errors import UserError, refuse_if_any, some_of
 from rl_train_slime.launch import node_report, reward_server
 from rl_train_slime.launch.dashboard import Dashboard, Node, Pause
 from rl_train_slime.launch.engine_table import engine_of
-from rl_train_slime.launch.node_report import Expected, Role, file_sizes, package_folder, source_digest
+from rl_train_slime.launch.node_report import Expected, Role, file_sizes, package_folder
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.rewards.catalogue import secret_variables
+from rl_train_slime.runs import RunDir
 
 HEADING = "The cluster cannot run this launch:"
 SURVEY = Path(__file__).with_name("node_survey.py")
@@ -85,7 +87,7 @@ def _what_is_free(node: Node, resources: Mapping[str, float]) -> Node:
 
 
 def _expected(recipe: Recipe, plan: Plan, nodes: Sequence[Node], meeting_folder: str) -> Expected:
-    engine = engine_of(recipe)
+    engine, run = engine_of(recipe), RunDir(Path(plan.run_dir))
     needed = ["WANDB_API_KEY"] * bool(recipe.slime.get("use-wandb", True))
     needed += sorted({name for part in recipe.reward_parts for name in secret_variables(part, os.environ | plan.env)})
     # On a larger cluster the run gets only some nodes, and the others' GPUs may rightly be busy.
@@ -102,6 +104,7 @@ def _expected(recipe: Recipe, plan: Plan, nodes: Sequence[Node], meeting_folder:
         rewards=recipe.reward_parts,
         limits=recipe.sandbox.limits,
         reward_gpu=reward_server.gpu_of(recipe) if recipe.uses_reward_model else None,
+        open_files=engine.open_files(recipe, len(run.rows("eval")) if run.data_file("eval").exists() else 0),
         needs_addresses=engine.lays_out_ranks,
         # What grades, slime's rollout manager or a worker of ES, may land on any node that has a CPU to spare.
         roles={node.id: Role(gpus=min(gpus, node.gpus), grades=node.cpus > 0) for node in nodes},

@@ -4,9 +4,9 @@ Usage: node_report NODE_ID < EXPECTED.json
 """
 
 import contextlib
-import hashlib
 import json
 import os
+import resource
 import socket
 import sys
 import time
@@ -17,7 +17,9 @@ from urllib.parse import urlsplit
 import rl_train_slime
 from rl_train_slime.engines.machine import gpu_memory_in_use, is_loopback, own_addresses, visible_gpus
 from rl_train_slime.engines.plan import Frozen
+from rl_train_slime.engines.slime.checkouts import source_digest
 from rl_train_slime.engines.slime.environment import has_proxy
+from rl_train_slime.engines.slime.internals import HOST_INFO
 from rl_train_slime.errors import UserError, some_of
 from rl_train_slime.recipes.secrets import masked
 from rl_train_slime.rewards import check_ready
@@ -51,15 +53,7 @@ class Expected(Frozen):
     roles: dict[str, Role]
     needs_addresses: bool = True
     """The nodes call each other outside Ray."""
-
-
-def source_digest(folder: Path) -> str:
-    """Version numbers stay the same from one commit to the next."""
-    digest = hashlib.sha256()
-    for file in sorted(folder.rglob("*.py")):
-        with contextlib.suppress(OSError):
-            digest.update(hashlib.sha256(os.fsencode(file.relative_to(folder)) + file.read_bytes()).digest())
-    return digest.hexdigest()
+    open_files: int = 0
 
 
 def package_folder() -> Path:
@@ -139,9 +133,7 @@ def network_problems() -> Iterator[str]:
 def _address_slime_would_give() -> str:
     if named := os.environ.get("SLIME_HOST_IP"):
         return named
-    from slime.utils.http_utils import get_host_info
-
-    return str(get_host_info()[1])
+    return str(HOST_INFO.load()()[1])
 
 
 def _address_of_own_name() -> str:
@@ -170,8 +162,13 @@ def problems(expected: Expected, node: str) -> Iterator[str]:
     yield from gpu_problems(expected, role.gpus)
     if role.grades:
         yield from reward_problems(expected)
+        if (limit := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) < expected.open_files:
+            yield (
+                f"Ray's workers may open {limit} files, and the run needs {expected.open_files}. "
+                "Run `ulimit -n hard` before `ray start`, and raise the hard limit if that is too low."
+            )
         if expected.needs_addresses and len(expected.roles) > 1:
-            with contextlib.suppress(ImportError):  # A missing slime is reported above.
+            with contextlib.suppress(ImportError, AttributeError):  # A missing slime is reported above.
                 yield from network_problems()
 
 

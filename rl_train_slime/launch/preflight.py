@@ -40,15 +40,16 @@ def preflight(recipe: Recipe) -> Checked:
         recipe = with_served_model(recipe)
     with noted_in(problems):
         problems += machine_checks.gpu_problems(recipe)
-    not_installed = engine_of(recipe).installation_problems()
-    unready_rewards = reward_problems(recipe)
-    problems += not_installed + machine_checks.port_problems(recipe) + unready_rewards
+    engine, unready_rewards = engine_of(recipe), reward_problems(recipe)
+    problems += machine_checks.port_problems(recipe) + unready_rewards
     data = read_data(recipe, problems, notes)
+    problems += machine_checks.open_file_problems(recipe, len(data.get("eval", ())))
     try:
         model = find_usable_model(recipe.model.path)
     except UserError as error:
-        refuse_if_any(HEADING, [*problems, str(error)])
+        refuse_if_any(HEADING, [*problems, *engine.installation_problems(recipe, None), str(error)])
         raise
+    problems += (not_installed := engine.installation_problems(recipe, model))
     if not unready_rewards:
         audit_data(recipe, model, data, problems, notes)
     # slime's imports are slow, and fail without a GPU for reasons that would only distract.
@@ -61,7 +62,7 @@ def preflight(recipe: Recipe) -> Checked:
     with noted_in(problems):
         problems += reward_server_checks.problems(recipe, model)
     refuse_if_any(HEADING, problems)
-    return Checked(recipe, model, data, notes)
+    return Checked(recipe, model, data, notes + engine.installation_notes())
 
 
 def reward_problems(recipe: Recipe) -> list[str]:

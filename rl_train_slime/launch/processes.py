@@ -21,7 +21,7 @@ class Child:
     """A process whose output goes to a log file with secrets masked, and to the terminal if `echo`."""
 
     def __init__(self, argv: Sequence[str], env: Mapping[str, str], log: Path, *, echo: bool = False) -> None:
-        self.log = log
+        self.log, self.log_offset = log, log.stat().st_size if log.exists() else 0
         # Should we be killed, it must not go on writing into a run directory that is no longer locked.
         self.process = subprocess.Popen(
             argv, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, preexec_fn=terminate_with_parent

@@ -15,6 +15,7 @@ from typing import NoReturn
 from rl_train_slime.engines.machine import own_addresses
 from rl_train_slime.engines.slime.layout import ADDRESS_VARIABLES
 from rl_train_slime.launch.dashboard import JOIN_SECONDS
+from rl_train_slime.launch.linux import raise_open_file_limit
 
 COMMAND = ["-P", "-m", "rl_train_slime.launch.ray_node"]
 
@@ -49,6 +50,7 @@ def main(head_address: str, *arguments: str) -> NoReturn:
     if interface := own_addresses().get(own):
         env.setdefault("GLOO_SOCKET_IFNAME", interface)
     command = [sys.executable, "-P", "-m", "ray.scripts.scripts", *arguments, f"--node-ip-address={own}"]
+    raise_open_file_limit()
     os.execve(sys.executable, command if is_head else [*command, f"--address={head_address}"], env)
 
 

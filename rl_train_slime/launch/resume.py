@@ -50,6 +50,8 @@ def resume_step(recipe: Recipe, data: Mapping[Split, list[Row]]) -> int:
             else "a real run. Leave run.dir out"
         )
         raise UserError(f"{run.path} holds {held}.")
+    if stored.is_smoke and not recipe.is_smoke and step:
+        raise UserError(f"{run.path} holds a smoke run. Delete it, or choose another run.dir.")
     if step == 0 and run.summary_file.exists():
         raise UserError(f"{run.path} has finished, and its checkpoints are gone. Choose another run.dir.")
     _refuse_more_than_a_torn_save(run, stored, [save for save in found if save.step > step], step)

@@ -12,13 +12,14 @@ from rl_train_slime.runs import RunDir
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 STOP_STATUSES = tuple(128 + number for number in STOP_SIGNALS)
+STALLED = 124  # As the timeout command exits.
 CHORE_SECONDS = 2
 
 
 class Supervision:
     """While it is entered, a signal to stop also holds for any supervisor that starts later."""
 
-    def __init__(self, run: RunDir, lock: int, *, loopback_only: bool) -> None:
+    def __init__(self, run: RunDir, lock: int, *, loopback_only: bool, verbose: bool) -> None:
         self._command = [
             sys.executable,
             "-P",
@@ -27,7 +28,7 @@ class Supervision:
             str(run.path),
             str(os.getpid()),
         ]
-        self._command += ["loopback-only"] * loopback_only
+        self._command += ["loopback-only"] * loopback_only + ["verbose"] * verbose
         self._lock = lock
         self._supervisor: subprocess.Popen[bytes] | None = None
         self._previous: dict[signal.Signals, Any] = {}

@@ -1,7 +1,7 @@
 """The process that runs a plan: services, Ray, then the trainer. Everything that it starts ends with it.
 
 It is apart from the launcher so that it can clean up even when the launcher is killed.
-Usage: supervisor RUN_DIR LAUNCHER_PID [loopback-only]
+Usage: supervisor RUN_DIR LAUNCHER_PID [loopback-only] [verbose]
 """
 
 import contextlib
@@ -22,16 +22,19 @@ from rl_train_slime.errors import UserError
 from rl_train_slime.files import write_text
 from rl_train_slime.launch import linux
 from rl_train_slime.launch.dashboard import Dashboard, Node, Silent
+from rl_train_slime.launch.diagnosis import DEAD_ENGINE, HOST_MEMORY, Cause, diagnose, log_ending
+from rl_train_slime.launch.engine_table import engine_of
+from rl_train_slime.launch.monitor import Monitor, Stalled
 from rl_train_slime.launch.node_checks import check_nodes
 from rl_train_slime.launch.processes import Child, end_descendants, reap_orphans
 from rl_train_slime.launch.ray_token import TOKEN_VARIABLE, users_token
+from rl_train_slime.launch.supervision import STALLED
 from rl_train_slime.launch.two_nodes import TwoNodes
 from rl_train_slime.runs import RunDir
 
 READY_SECONDS = 900
 POLL_SECONDS = 0.5
 JOB_STOP_SECONDS = 60
-LOG_LINES_SHOWN = 15
 MAX_RESTARTS, RESTART_WINDOW_SECONDS = 5, 3600
 RAY_JOB = Path(__file__).with_name("ray_job.py")
 
@@ -45,8 +48,10 @@ class Refused(Exception):
 
 
 class Supervisor:
-    def __init__(self, run: RunDir) -> None:
-        self.run = run
+    def __init__(self, run: RunDir, *, verbose: bool) -> None:
+        self.run, self.recipe = run, run.read_recipe()
+        self.echo = verbose or engine_of(self.recipe).reports_steps
+        self.monitor = Monitor(run, self.recipe)
         self.plan = Plan.model_validate_json(run.plan_file.read_bytes())
         # RAY_ADDRESS would send the job to some other cluster than the plan's.
         inherited = {
@@ -82,9 +87,13 @@ class Supervisor:
             status = 128 + self.stop_signal
         except Refused:
             pass
+        except Stalled as stall:
+            self._announce(f"{stall}\n{self._diagnosis(self.run.log_file, self.monitor.log_offsets)}")
+            status = STALLED
         except (UserError, OSError) as error:
-            say(str(error))
+            self._announce(str(error))
         finally:
+            self.monitor.close()
             self._clean_up(keep_ray_logs=status != 0 and not self.stop_signal)
         return status
 
@@ -100,12 +109,34 @@ class Supervisor:
         # One that dies before it is ready has a fault that a restart would only repeat.
         self.restartable = {service.name: service for service in self.plan.services if service.restart}
         argv = self._submission(self.plan.ray) if self.plan.ray else self.plan.argv
-        self.trainer = Child(argv, self.env, self.run.log_file, echo=True)
+        if not self.echo:
+            say(f"Starting the trainer. Its output goes to {self.run.log_file}, and --verbose streams it.")
+        self.trainer = Child(argv, self.env, self.run.log_file, echo=self.echo)
         while (status := self.trainer.process.poll()) is None:
+            self.monitor.poll()
+            self.monitor.raise_if_stalled()
             self._pause()
-        if status == -signal.SIGKILL:
-            say("The trainer was killed, most likely because memory ran out.")
+        if status and not self.run.stop_file.exists():
+            self.trainer.drain()
+            if status == -signal.SIGKILL:
+                say("The trainer was killed, most likely because memory ran out.")
+            self._announce(self._diagnosis(self.run.log_file, self.monitor.log_offsets))
         return status if status >= 0 else 128 - status
+
+    def _diagnosis(self, log: Path, offsets: Sequence[int], known: Cause | None = None) -> str:
+        """Before the clean-up, which adds errors of its own to the logs."""
+        known = HOST_MEMORY if self.monitor.saw_a_kill_for_memory else known
+        return diagnose(self.recipe, log, offsets, known) or log_ending(log, offsets[0])
+
+    def _service_diagnosis(self, name: str) -> str:
+        service = self.services[name]
+        return self._diagnosis(service.log, [service.log_offset], DEAD_ENGINE if name == "sglang" else None)
+
+    def _announce(self, message: str) -> None:
+        """On the console, and in the log for whoever looks later."""
+        say(message)
+        with contextlib.suppress(OSError), self.run.log_file.open("a", encoding="utf-8") as log:
+            print(message, file=log)
 
     def _start_service(self, name: str, argv: Sequence[str], env: Mapping[str, str]) -> None:
         say(f"Starting {name}...")
@@ -132,7 +163,7 @@ class Supervisor:
         return job + [node.address for node in nodes]
 
     def _checked_nodes(self, cluster: Cluster) -> list[Node]:
-        recipe, dashboard = self.run.read_recipe(), Dashboard(cluster.address, self.env.get(TOKEN_VARIABLE))
+        recipe, dashboard = self.recipe, Dashboard(cluster.address, self.env.get(TOKEN_VARIABLE))
         if self.two_nodes:
             dashboard.wait_for_nodes(recipe.gpus.nodes, self._pause)
         say("Checking the cluster's nodes...")
@@ -154,7 +185,7 @@ class Supervisor:
                 with contextlib.suppress(httpx.HTTPError):
                     if not client.get(url).is_server_error:
                         return
-        raise UserError(f"{name} was not ready after {READY_SECONDS} seconds. {_log_ending(self.services[name])}")
+        raise UserError(f"{name} was not ready after {READY_SECONDS} seconds.\n{self._service_diagnosis(name)}")
 
     def _pause(self) -> None:
         """Wait a moment, and raise if the run cannot go on."""
@@ -173,12 +204,9 @@ class Supervisor:
         self.restart_times = [then for then in self.restart_times if now - then < RESTART_WINDOW_SECONDS]
         if name not in self.restartable or len(self.restart_times) >= MAX_RESTARTS:
             again = f", after {MAX_RESTARTS} restarts within an hour" if name in self.restartable else ""
-            raise UserError(f"{death}{again}. {_log_ending(self.services[name])}")
+            raise UserError(f"{death}{again}.\n{self._service_diagnosis(name)}")
         self.restart_times.append(now)
-        notice = f"{death}, and is being restarted. Its log is {self.services[name].log}"
-        say(notice)
-        with contextlib.suppress(OSError), self.run.log_file.open("a", encoding="utf-8") as log:
-            print(notice, file=log)
+        self._announce(f"{death}, and is being restarted. Its log is {self.services[name].log}")
         self._start_service(name, self.restartable[name].argv, self.restartable[name].env)
 
     def _children(self) -> list[Child]:
@@ -201,13 +229,8 @@ def say(message: str) -> None:
         print(message, file=sys.stderr, flush=True)
 
 
-def _log_ending(child: Child) -> str:
-    lines = child.log.read_text(errors="replace").splitlines() if child.log.exists() else []
-    return "\n".join([f"The end of {child.log}:", *lines[-LOG_LINES_SHOWN:]])
-
-
 def main(run_dir: str, launcher_pid: str, *options: str) -> int:
-    supervisor = Supervisor(RunDir(Path(run_dir)))
+    supervisor = Supervisor(RunDir(Path(run_dir)), verbose="verbose" in options)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, supervisor.request_stop)
     if "loopback-only" in options:
@@ -216,6 +239,7 @@ def main(run_dir: str, launcher_pid: str, *options: str) -> int:
         except UserError as error:
             supervisor.run.note_stop(f"The rehearsal cannot make its two nodes, because {error}.")
             return 1
+    linux.raise_open_file_limit()
     linux.adopt_orphans()
     linux.terminate_with_parent()
     return supervisor.supervise() if os.getppid() == int(launcher_pid) else 1

@@ -19,6 +19,7 @@ FlagValue = bool | int | float | str | list[int | float | str]
 
 RUNS_FOLDER = Path("ckpt/code-rm")
 REHEARSAL_SUFFIX = "-rehearsal"
+SMOKE_SUFFIX = "-smoke"
 DEFAULT_MAX_FAULT_RATE = 0.1
 
 
@@ -192,6 +193,10 @@ class Recipe(Section):
     @property
     def is_rehearsal(self) -> bool:
         return self.name.endswith(REHEARSAL_SUFFIX)
+
+    @property
+    def is_smoke(self) -> bool:
+        return self.name.removesuffix(REHEARSAL_SUFFIX).endswith(SMOKE_SUFFIX)
 
     @property
     def steps(self) -> int:

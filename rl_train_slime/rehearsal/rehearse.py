@@ -1,8 +1,10 @@
 """Check the full launch, then run it at a size that a CPU can bear."""
 
+import contextlib
+import dataclasses
 import os
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -12,18 +14,19 @@ from rl_train_slime.checkpoints.mending import fetch_usable_model, find_usable_m
 from rl_train_slime.data.rows import Row, read_rows
 from rl_train_slime.engines.machine import free_ports
 from rl_train_slime.engines.plan import Plan, Service
-from rl_train_slime.engines.slime.checkouts import checkout_problems
 from rl_train_slime.engines.slime.checkpoints import converted_checkpoint
+from rl_train_slime.engines.slime.compatibility import compatibility_problems, version_notes
 from rl_train_slime.errors import refuse_if_any
 from rl_train_slime.launch import reward_server
 from rl_train_slime.launch.data_checks import audit_data, read_data
 from rl_train_slime.launch.environments import package_path
-from rl_train_slime.launch.launcher import launch, run_plan, trainer_python
+from rl_train_slime.launch.launcher import Launch, prepare_launch, trainer_python
 from rl_train_slime.launch.machine_checks import parameter_count
 from rl_train_slime.launch.planning import make_plan, plan_problems
 from rl_train_slime.launch.preflight import reward_problems, storage_problems
 from rl_train_slime.launch.resume import locked, resume_step
 from rl_train_slime.launch.running_server import with_served_model
+from rl_train_slime.launch.soundness import check_soundness
 from rl_train_slime.launch.two_nodes import HEAD_ADDRESS
 from rl_train_slime.models.architecture import read_architecture
 from rl_train_slime.models.source import ModelSource, fetch_model, find_model
@@ -31,7 +34,6 @@ from rl_train_slime.recipes import Recipe
 from rl_train_slime.recipes.loader import differences, replace, shipped_recipes
 from rl_train_slime.rehearsal import judge, nodes, settings, stand_in
 from rl_train_slime.rehearsal.environment import LOOPBACK, rehearsal_python
-from rl_train_slime.rehearsal.verdict import verdict
 from rl_train_slime.rewards.addresses import CODERM_VARIABLE, JUDGE_VARIABLE, judge_url
 from rl_train_slime.rewards.catalogue import JUDGED_REWARD, MODEL_REWARD, server_urls
 from rl_train_slime.runs import RunDir, Split
@@ -45,18 +47,28 @@ SGLANG_ON_CPU = [
 ]
 
 
-def rehearse_launch(recipe: Recipe) -> int:
+def rehearse_launch(recipe: Recipe, *, verbose: bool = False) -> int:
+    with prepared_rehearsal(recipe) as launch:
+        status = launch.train(verbose=verbose)
+    if status == 0 and recipe.engine == "slime":
+        print(f"The rehearsal passed. {check_soundness(RunDir(launch.recipe.run_dir))}", *launch.caveats, sep="\n")
+    return status
+
+
+@contextlib.contextmanager
+def prepared_rehearsal(recipe: Recipe) -> Iterator[Launch]:
     full = settings.with_available_data(settings.with_own_folder(recipe), _shipped_data_files())
-    rehearse = _rehearse_slime if recipe.engine == "slime" else _rehearse_on_transformers
+    prepare = _prepare_slime if recipe.engine == "slime" else _prepare_on_transformers
     if JUDGED_REWARD not in recipe.reward_parts or judge_url(reward_server.environment_of(recipe)):
-        return rehearse(recipe, full)
+        yield prepare(recipe, full)
+        return
     print(judge.NOTE)
     # This one serves the checks. The run gets another, since it may have a network of its own.
     with judge.running() as variables, mock.patch.dict(os.environ, variables):
-        return rehearse(recipe, replace(full, {"model.judge": judge.MODEL}))
+        yield prepare(recipe, replace(full, {"model.judge": judge.MODEL}))
 
 
-def _rehearse_on_transformers(recipe: Recipe, full: Recipe) -> int:
+def _prepare_on_transformers(recipe: Recipe, full: Recipe) -> Launch:
     model = find_model(full.model.path)
     refuse_if_any(HEADING, plan_problems(full, model))
     small = settings.others_on_cpu(settings.shortened(full))
@@ -71,7 +83,10 @@ def _rehearse_on_transformers(recipe: Recipe, full: Recipe) -> int:
     print(describe_changes(recipe, small, []))
     # The local engine probes no address, and a namespace would keep it from downloading.
     loopback_only = small.engine == "es" and not _calls_other_servers(small)
-    return launch(small, loopback_only=loopback_only, amend=partial(_with_judge, small))
+    launch = prepare_launch(small)
+    return dataclasses.replace(
+        launch, loopback_only=loopback_only, plan_for=lambda each: _with_judge(each, launch.plan_for(each))
+    )
 
 
 def _build(tiny: ModelSource, small: Recipe, rows: list[Row], python: str) -> None:
@@ -80,7 +95,7 @@ def _build(tiny: ModelSource, small: Recipe, rows: list[Row], python: str) -> No
         stand_in.build(tiny, rows, python, small.run.seed, small.reward_parts)
 
 
-def _rehearse_slime(recipe: Recipe, full: Recipe) -> int:
+def _prepare_slime(recipe: Recipe, full: Recipe) -> Launch:
     full, model = with_served_model(full), find_usable_model(recipe.model.path)
     architecture = read_architecture(model.config, model.name)
     trained_as_it_is = architecture.parameters <= stand_in.LARGEST_TRAINED_AS_IT_IS
@@ -113,10 +128,8 @@ def _rehearse_slime(recipe: Recipe, full: Recipe) -> int:
         stand_in.build(model, kept["train"], python, small.run.seed, small.reward_parts)
         if not trained_as_it_is and small.model.converted:
             convert_model(model, Path(small.model.converted), force=True)
-    status = run_plan(small, _plan(small, model, python), kept, loopback_only=not needs_network)
-    if status == 0:
-        print(verdict(RunDir(small.run_dir)), *caveats, sep="\n")
-    return status
+    counts = {split: len(rows) for split, rows in data.items()}
+    return Launch(small, model, kept, partial(_plan, model=model, python=python), not needs_network, counts, caveats)
 
 
 def _calls_other_servers(recipe: Recipe) -> bool:
@@ -151,16 +164,17 @@ def _shipped_data_files() -> set[str | None]:
 
 def _check_full_launch(recipe: Recipe, full: Recipe, model: ModelSource) -> tuple[str, dict[Split, list[Row]]]:
     """Everything in the real preflight that does not depend on the machine."""
-    missing_checkouts = checkout_problems()
+    small = settings.slime_on_cpu(settings.shortened(full))
+    incompatible = compatibility_problems(full, model) or compatibility_problems(small, model)
     unready_rewards, notes = reward_problems(full), list[str]()
-    problems = missing_checkouts + unready_rewards
+    problems = incompatible + unready_rewards
     data = read_data(full, problems, notes, stands_in=full.data.train != recipe.data.train)
     if not unready_rewards:
         audit_data(full, model, data, problems, notes)
     if problems:
         refuse_if_any(HEADING, problems + plan_problems(full, model))
     python = rehearsal_python()
-    print(*notes, "Checking the full-size launch with slime's own parser...", sep="\n", flush=True)
+    print(*notes, *version_notes(), "Checking the full-size launch with slime's own parser...", sep="\n", flush=True)
     refuse_if_any(HEADING, plan_problems(settings.with_cpu_variables(full), model, parser_python=python))
     return python, data
 

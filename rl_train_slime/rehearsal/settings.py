@@ -1,6 +1,5 @@
 """The recipe that a rehearsal runs. Every difference from the real launch is a recipe key, so it can be listed."""
 
-import itertools
 import math
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from rl_train_slime.recipes import Recipe
 from rl_train_slime.recipes.loader import replace
 from rl_train_slime.recipes.schema import REHEARSAL_SUFFIX
 from rl_train_slime.rehearsal.environment import LOOPBACK, cpu_variables
+from rl_train_slime.runs import unused_folder
 
 MAX_STEPS = 3
 MAX_PROMPTS = 2
@@ -39,8 +39,7 @@ def with_own_folder(recipe: Recipe) -> Recipe:
     """Unless run.dir is given, each rehearsal gets a new folder beside the real run's."""
     if recipe.run.dir:
         return recipe
-    folders = (Path(f"{recipe.run_dir}{REHEARSAL_SUFFIX}-{number}") for number in itertools.count(1))
-    return replace(recipe, {"run.dir": str(next(folder for folder in folders if not folder.exists()))})
+    return replace(recipe, {"run.dir": str(unused_folder(f"{recipe.run_dir}{REHEARSAL_SUFFIX}"))})
 
 
 def with_available_data(recipe: Recipe, shipped_files: set[str | None]) -> Recipe:
@@ -76,7 +75,7 @@ def shortened(recipe: Recipe) -> Recipe:
         "rollout.prompts": prompts,
         "rollout.samples": samples,
         "rollout.max_tokens": min(recipe.rollout.max_tokens, MAX_RESPONSE_TOKENS),
-        "eval.every": steps,
+        "eval.every": min(recipe.eval.every or steps, steps),
         "eval.samples": 1,
         "train.warmup_steps": min(recipe.train.warmup_steps, steps // MAX_STEPS),
         "train.decay_steps": recipe.train.decay_steps and 1,
@@ -106,6 +105,7 @@ def slime_on_cpu(recipe: Recipe) -> Recipe:
         "parallel.tp": tp,
         "parallel.pp": pp,
         "parallel.cp": 1,
+        "rollout.top_p": 1.0,  # Less needs slime's patch to SGLang.
         "gpus.nodes": 1,
         "gpus.train": tp * pp,
         "gpus.rollout": 1,

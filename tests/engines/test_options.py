@@ -23,7 +23,7 @@ def plan(*overrides):
         ("train.overlong_penalty=1", {"rollout-sample-filter-path"}),
         ("train.importance_correction=true", {"use-tis", "tis-clip"}),
         ("train.algorithm=gspo", {"advantage-estimator"}),
-        ("train.asynchronous=true", {"rollout-function-path"}),
+        ("train.asynchronous=true", set()),
     ],
 )
 def test_each_option_sets_its_flags_and_no_others_may_undo_it(setting, changed):
@@ -42,6 +42,7 @@ def test_each_option_sets_its_flags_and_no_others_may_undo_it(setting, changed):
         ("train.asynchronous=true gpus.colocate=true", "GPUs of their own"),
         ("train.mask_truncated=true slime.advantage-estimator=reinforce_plus_plus", "asserts on a masked answer"),
         ("train.importance_correction=true slime.use-rollout-logprobs=true", "Choose one"),
+        ("train.asynchronous=true slime.rollout-function-path=my.own", "follows from train.asynchronous"),
         ("train.overlong_penalty=1 slime.rollout-function-path=my.own", "follows from train.overlong_penalty"),
     ],
 )
@@ -76,16 +77,13 @@ def test_the_penalty_rises_over_the_last_tokens():
     assert penalties == pytest.approx([0, 0, 0.5, 2, 2])
 
 
-@pytest.mark.parametrize(
-    ("steps", "flag", "value"), [(20, "rollout-function-path", "catching_up"), (10, "num-rollout", "0")]
-)
-def test_an_evaluation_that_a_kill_cut_off_is_made_up(tmp_path, steps, flag, value):
-    settings = [f"train.steps={steps}", "eval.every=5"]
+@pytest.mark.parametrize("every", [5, 4])
+def test_a_last_evaluation_that_a_kill_cut_off_is_made_up(tmp_path, every):
+    settings = ["train.steps=10", f"eval.every={every}"]
     write_megatron_checkpoint(tmp_path / "r/checkpoints", 9)
-    owed = flags_of(plan(*settings).argv)
-    assert value in owed[flag]
+    assert flags_of(plan(*settings).argv)["num-rollout"] == "0"
     RunDir(tmp_path / "r").add_evaluation(Evaluation(10, 1, 0, 0, 1, 1, 0))
-    assert flags_of(plan(*settings).argv).get(flag) != owed[flag]
+    assert flags_of(plan(*settings).argv)["num-rollout"] == "10"
 
 
 def test_the_schedule_of_a_last_evaluation_outlasts_any_warm_up(tmp_path):

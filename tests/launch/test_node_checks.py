@@ -10,11 +10,11 @@ import pytest
 from clusters import daemon, two_nodes, write_scripted_slime
 from support import BUNDLED, RL_TRAIN, run, succeeded
 
-from rl_train_slime.engines.slime.checkouts import slime_home
+from rl_train_slime.engines.slime.checkouts import slime_home, source_digest
 from rl_train_slime.launch import node_report, ray_node
 from rl_train_slime.launch.dashboard import Node
 from rl_train_slime.launch.node_checks import placement_problems
-from rl_train_slime.launch.node_report import Expected, Role, file_sizes, package_folder, source_digest
+from rl_train_slime.launch.node_report import Expected, Role, file_sizes, package_folder
 from rl_train_slime.launch.two_nodes import HEAD_ADDRESS, WORKER_ADDRESS
 from rl_train_slime.recipes import load_recipe
 from rl_train_slime.sandbox import Limits

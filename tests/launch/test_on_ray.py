@@ -16,15 +16,18 @@ from clusters import write_scripted_slime
 from interruptions import kill_everything
 from support import BUNDLED, RL_TRAIN, run, still_running, succeeded, wait_for
 
+from rl_train_slime.launch.linux import open_file_ceiling
+
 SECRET = "0123456789abcdef" * 2
 TRAINER = """
-import json, os, pathlib, subprocess, sys, time
+import json, os, pathlib, resource, subprocess, sys, time
 print("the key is", os.environ.get("WANDB_API_KEY"))
 run = pathlib.Path(os.environ["RL_TRAIN_RUN_DIR"])
 (run / "metrics.jsonl").write_text(json.dumps({"step": 1, "reward": 0, "no_signal": 1}) + "\\n")
 if os.environ["ENDING"] == "never":
     subprocess.Popen(["sh", "-c", "trap '' TERM; while :; do sleep 1; done"], start_new_session=True)
-pathlib.Path("started.json").write_text(json.dumps({"argv": sys.argv, "pid": os.getpid()}))
+files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+pathlib.Path("started.json").write_text(json.dumps({"argv": sys.argv, "pid": os.getpid(), "files": files}))
 time.sleep(600) if os.environ["ENDING"] == "never" else sys.exit(int(os.environ["ENDING"]))
 """
 
@@ -34,7 +37,6 @@ def launch(tmp_path, pretend_gpus, loopback_only, monkeypatch):
     write_scripted_slime(tmp_path, TRAINER, monkeypatch)
     pretend_gpus(8)
     monkeypatch.setenv("WANDB_API_KEY", SECRET)
-    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     layout = ["gpus.train=1", "gpus.rollout=1", "parallel.tp=1", "parallel.cp=1", "train.steps=1"]
     return [*loopback_only, *RL_TRAIN, "run", "glm4-kodcode", "model.path=m", "run.dir=r", *BUNDLED, *layout]
 
@@ -46,11 +48,14 @@ def started():
 
 def test_the_job_gets_the_plan_unchanged_and_its_status_is_ours(launch, tmp_path):
     hostile = """a "b" $(touch pwned) `touch pwned`; 'c' \\"""
-    result = run(*launch, "env.ENDING=7", f"slime.only-in-this-slime={hostile}")
+    result = run(
+        "prlimit", "--nofile=1024:", *launch, "--verbose", "env.ENDING=7", f"slime.only-in-this-slime={hostile}"
+    )
     assert result.returncode == 7, result.stdout + result.stderr
     shutil.rmtree(re.search(r"Ray's own logs are in (/\S+/rl-ray-\w+)/", result.stderr)[1])
     assert started()["argv"] == json.loads((tmp_path / "r/plan.json").read_text())["argv"][1:]
     assert started()["argv"][-1] == hostile
+    assert started()["files"] == open_file_ceiling()
     assert not (tmp_path / "pwned").exists()
     assert not (tmp_path / "r/summary.json").exists()
     assert "the key is [secret]" in result.stdout
@@ -83,6 +88,7 @@ def test_stopping_ends_all_that_we_started_and_nothing_else(launch, stop):
 @pytest.mark.slow
 def test_joining_a_cluster_stops_only_our_job(launch, loopback_only, monkeypatch):
     monkeypatch.setenv("RAY_AUTH_TOKEN", "t" * 32)
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     join = [*launch, "ray.address=http://127.0.0.1:8265"]
     assert "No Ray dashboard answers" in run(*join).stderr
     head = [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--block", "--num-gpus=2", "--num-cpus=4"]

@@ -4,6 +4,7 @@ import socket
 from types import SimpleNamespace
 
 import pytest
+from clusters import write_scripted_slime
 from support import GLM4, read_jsonl, write_megatron_checkpoint, write_model
 
 from rl_train_slime.data.rows import read_rows
@@ -58,10 +59,19 @@ def test_a_model_too_large_for_the_cpu(tmp_path):
         preflight(load_recipe("quickstart", ["model.path=m", "local.device=cpu"]))
 
 
-def test_an_unpatched_megatron(tmp_path):
-    (tmp_path / "Megatron-LM/megatron/training").mkdir(parents=True)
-    (tmp_path / "Megatron-LM/megatron/core/transformer").mkdir(parents=True)
-    (tmp_path / "Megatron-LM/megatron/core/transformer/transformer_layer.py").touch()
+@pytest.mark.parametrize(("limit", "samples", "is_refused"), [(1024, 1, False), (1024, 8, True), (2200, 99, False)])
+def test_a_hard_limit_on_open_files_that_an_evaluation_would_pass(monkeypatch, limit, samples, is_refused):
+    monkeypatch.setattr("rl_train_slime.launch.machine_checks.open_file_ceiling", lambda: limit)
+    with pytest.raises(UserError) as refusal:
+        preflight(load_recipe("glm4-kodcode", ["data.eval=bundled:eval", f"eval.samples={samples}"]))
+    assert ("needs 1316 open files" in str(refusal.value)) == is_refused == ("open files" in str(refusal.value))
+
+
+def test_an_unpatched_megatron(tmp_path, monkeypatch):
+    write_scripted_slime(tmp_path, "", monkeypatch)
+    (tmp_path / "Megatron-LM/megatron/core/models/gpt/gpt_model.py").write_text(
+        "class GPTModel:\n    def forward(): ..."
+    )
     with pytest.raises(UserError, match="lacks slime's patch"):
         preflight(load_recipe("glm4-kodcode"))
 

@@ -37,7 +37,7 @@ def command(loopback_only, monkeypatch):
 
 
 def finished(command):
-    output = succeeded(run(*command, timeout=2400)).stdout
+    output = succeeded(run(*command, "--verbose", timeout=2400)).stdout
     rows = read_jsonl("r/metrics.jsonl")
     print(*rows, sep="\n")
     assert "The rehearsal passed" in output

@@ -37,7 +37,7 @@ def rehearse(loopback_only):
     rehearsal_python()  # Set up while there is a network.
 
     def start(script, *arguments):
-        command = ["bash", CHECKOUT / "scripts" / script, *arguments, "run.dir=r", "--rehearse"]
+        command = ["bash", CHECKOUT / "scripts" / script, *arguments, "run.dir=r", "--rehearse", "--verbose"]
         result = succeeded(run(*loopback_only, *command, timeout=1800))
         output = result.stdout + result.stderr
         rows = read_jsonl("r/metrics.jsonl")
@@ -45,6 +45,10 @@ def rehearse(loopback_only):
         assert "The rehearsal passed" in output
         assert [row["step"] for row in rows] == list(range(1, len(rows) + 1))
         assert max(row["logprob_gap"] for row in rows) < 0.1
+        assert all(row["entropy"] > 0 and row["lr"] > 0 and 0 <= row["clip_fraction"] < 1 for row in rows)
+        assert all(
+            row["tokens_per_second"] == pytest.approx(8 * row["response_tokens"] / row["seconds"]) for row in rows
+        )
         assert any(row["no_signal"] < 1 and row["grad_norm"] > 0 for row in rows)
         assert Path("r/checkpoints/latest_checkpointed_iteration.txt").read_text() == str(len(rows) - 1)
         summary = json.loads(Path("r/summary.json").read_text())
@@ -175,4 +179,5 @@ def test_answers_that_the_grader_fails_on_are_left_out(rehearse, tmp_path, monke
     slimes_means = [float(mean) for mean in re.findall(r"'rollout/raw_reward': ([\d.]+)", output)]
     assert slimes_means == pytest.approx([row["reward"] for row in rows])
     assert "the judge is away" in output
+    assert all(row["kl"] >= 0 for row in rows)
     assert all(result["errors"] and result["pass_rate"] == 1 for result in read_jsonl("r/evaluations.jsonl"))

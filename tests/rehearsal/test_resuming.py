@@ -29,7 +29,7 @@ TRACKER = Path("r/checkpoints/latest_checkpointed_iteration.txt")
 def command(loopback_only, monkeypatch):
     rehearsal_python()
     settings = [*interruptions.settings(monkeypatch), "parallel.tp=1", "run.dir=r"]
-    return [*loopback_only, *RL_TRAIN, "run", "glm4-kodcode", "--rehearse", *settings]
+    return [*loopback_only, *RL_TRAIN, "run", "glm4-kodcode", "--rehearse", "--verbose", *settings]
 
 
 def slimes_own_order():

@@ -56,7 +56,8 @@ def test_slime_trains_across_two_nodes(arguments, loopback_only):
     rows = read_jsonl("r/metrics.jsonl")
     print(*rows, result.stdout.splitlines()[-1], sep="\n")
     assert "The rehearsal passed" in result.stdout
-    assert re.findall(r"bundle +\d, .* node: ([\d.]+), gpu", result.stdout) == [HEAD_ADDRESS, WORKER_ADDRESS]
+    log = Path("r/train.log").read_text()
+    assert re.findall(r"bundle +\d, .* node: ([\d.]+), gpu", log) == [HEAD_ADDRESS, WORKER_ADDRESS]
     assert [(row["step"], row["faults"]) for row in rows] == [(1, 0), (2, 0)]
     assert any(row["grad_norm"] > 0 for row in rows)
     assert json.loads(Path("r/plan.json").read_text())["ray"]["worker"]

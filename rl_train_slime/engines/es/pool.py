@@ -9,7 +9,7 @@ from typing import Any
 from unittest import mock
 
 from rl_train_slime.engines.es.worker import Worker
-from rl_train_slime.engines.machine import new_ray_folder
+from rl_train_slime.engines.machine import RAY_ON_LOOPBACK, new_ray_folder
 from rl_train_slime.errors import UserError
 from rl_train_slime.rewards import GraderFault
 
@@ -17,8 +17,7 @@ PLACEMENT_SECONDS = 120
 OBJECT_STORE_BYTES = 128 << 20  # Ray would reserve a third of the memory, and nothing large travels.
 OWN_CLUSTER = {
     "RAY_AUTH_MODE": "token",
-    # Despite its name, on any system: Ray takes loopback for its address, listens only there, and probes no other.
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    **RAY_ON_LOOPBACK,
     "RAY_USAGE_STATS_ENABLED": "0",
 }
 

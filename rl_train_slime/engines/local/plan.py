@@ -1,11 +1,16 @@
 """Plan a run on the local engine."""
 
+import os
+
+from rl_train_slime.engines import loopback
 from rl_train_slime.engines.machine import gpu_count
 from rl_train_slime.engines.plan import Plan
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.recipes.critic import Critic
 
 TRAINER = "rl_train_slime.engines.local.train"
+# As --standalone, which would give the host's name.
+ON_LOOPBACK = ("--rdzv-backend=c10d", f"--rdzv-endpoint={loopback.LOOPBACK}:0", f"--local-addr={loopback.LOOPBACK}")
 
 
 def gpus_used(recipe: Recipe) -> int:
@@ -53,14 +58,22 @@ def make_plan(recipe: Recipe, model: str, python: str) -> Plan:
     gpus = gpus_used(recipe)
     trainer = ["-m", TRAINER, str(recipe.run_dir), model, "cuda" if gpus else "cpu"]
     if gpus > 1:
-        trainer = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={gpus}", *trainer]
+        trainer = ["-m", "torch.distributed.run", *ON_LOOPBACK, f"--nproc-per-node={gpus}", *trainer]
     env = {"PYTHONUNBUFFERED": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_PROJECT": recipe.run.wandb_project}
     env["WANDB_DIR"] = str(recipe.run_dir)
     if uses_vllm(recipe):
         env["VLLM_NO_USAGE_STATS"] = "1"
     if not gpus:
         env["CUDA_VISIBLE_DEVICES"] = ""
-    return Plan(argv=[python, "-P", *trainer], env=env | recipe.env, run_dir=str(recipe.run_dir), notes=_notes(recipe))
+    env |= _loopback_variables(recipe) if gpus > 1 or uses_vllm(recipe) else recipe.env
+    return Plan(argv=[python, "-P", *trainer], env=env, run_dir=str(recipe.run_dir), notes=_notes(recipe))
+
+
+def _loopback_variables(recipe: Recipe) -> dict[str, str]:
+    """Those for processes that call each other, and the recipe's own."""
+    paths = filter(None, [str(loopback.SITE), (os.environ | recipe.env).get("PYTHONPATH")])
+    ours = loopback.TORCH_VARIABLES | {"VLLM_HOST_IP": loopback.LOOPBACK}
+    return ours | recipe.env | {"PYTHONPATH": os.pathsep.join(paths)}
 
 
 def _notes(recipe: Recipe) -> list[str]:

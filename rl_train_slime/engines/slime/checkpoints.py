@@ -8,7 +8,6 @@ from rl_train_slime.errors import UserError
 from rl_train_slime.models.architecture import Architecture
 from rl_train_slime.models.source import ModelSource
 from rl_train_slime.recipes import Recipe
-from rl_train_slime.runs import RunDir
 
 
 def converted_checkpoint(recipe: Recipe) -> Path | None:
@@ -43,9 +42,3 @@ def converted_note(converted: Path, model: ModelSource) -> str:
     if model.missing_weights():
         return f"{note} A launch compares its weights with the model's, once those are downloaded."
     return note
-
-
-def evaluation_is_owed(recipe: Recipe, run: RunDir, step: int) -> bool:
-    """slime evaluates after it saves, so a run may stop between the two."""
-    due = recipe.data.eval is not None and step % recipe.eval_every == 0
-    return due and all(result.step != step for result in run.evaluations())

@@ -2,9 +2,10 @@
 
 import math
 
+from rl_train_slime.engines.loopback import LOOPBACK
 from rl_train_slime.engines.plan import Cluster
 from rl_train_slime.engines.slime.flag_table import Flag
-from rl_train_slime.engines.slime.layout import gpus_per_node
+from rl_train_slime.engines.slime.layout import gpus_per_node, stays_on_loopback
 from rl_train_slime.recipes import Recipe
 
 # Beside one CPU for each GPU: the rollout manager, its lock and the engines' actors.
@@ -26,6 +27,7 @@ def cluster_flags(recipe: Recipe) -> dict[str, Flag]:
         "rollout-num-gpus": Flag(not gpus.colocate and gpus.rollout, "gpus.rollout"),
         "rollout-num-gpus-per-engine": Flag(gpus.per_engine, "gpus.per_engine"),
         "sglang-mem-fraction-static": Flag(gpus.memory_share or False, "gpus.memory_share"),
+        "router-prometheus-host": Flag(stays_on_loopback(recipe) and LOOPBACK),
         "tensor-model-parallel-size": Flag(parallel.tp, "parallel.tp"),
         "pipeline-model-parallel-size": Flag(parallel.pp, "parallel.pp"),
         "context-parallel-size": Flag(parallel.cp, "parallel.cp"),
@@ -85,4 +87,6 @@ def cluster_notes(recipe: Recipe) -> list[str]:
             notes.append(f"parallel.tp ({recipe.parallel.tp}) splits layers across nodes, which is slow.")
     if recipe.ray.address:
         notes.append("The cluster needs this package, the same paths, and any secrets in its own environment.")
+    if not stays_on_loopback(recipe) and not recipe.is_rehearsal:
+        notes.append("SGLang's and the router's ports face the network and have no authentication. Use a trusted one.")
     return notes

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from rl_train_slime.engines.slime.context import this_recipe, this_run
+from rl_train_slime.engines.slime.internals import HF_LOADERS
 from rl_train_slime.engines.slime.saves import critic_folder
-from rl_train_slime.engines.slime.trainer_hooks import listen, means, pending_file, step_of
+from rl_train_slime.engines.slime.trainer_hooks import Listener, listen, means, step_of
 from rl_train_slime.files import write_json
 
 CRITIC_METRICS = {"train/critic-value_loss": "value_loss", "train/critic-grad_norm": "critic_grad_norm"}
@@ -32,7 +33,7 @@ def take_own_settings(args: Any) -> None:
         args.load = args.save
 
 
-def step_recorder(args: Any) -> Callable[[dict[str, Any]], None]:
+def step_recorder(args: Any) -> Listener:
     """The policy trains once the critic has, and then writes the step's one row with these figures in it."""
     logs: dict[int, list[dict[str, Any]]] = defaultdict(list)
 
@@ -41,7 +42,7 @@ def step_recorder(args: Any) -> Callable[[dict[str, Any]], None]:
             step = step_of(args, metrics)
             logs[step].append(metrics)
             logs.pop(step - 1, None)
-            if (file := pending_file(step)).exists():
+            if (file := this_run().pending_file(step)).exists():
                 write_json(file, json.loads(file.read_text(encoding="utf-8")) | means(logs[step], CRITIC_METRICS))
 
     return record
@@ -50,9 +51,9 @@ def step_recorder(args: Any) -> Callable[[dict[str, Any]], None]:
 def _start_the_value_bias_at_zero() -> None:
     """From a Hugging Face folder slime leaves the value head's weight as it is, but fails to find its bias."""
     import torch
-    from slime.backends.megatron_utils.hf_to_megatron import _LOADERS
 
     def with_bias(load: Callable[..., Any], name: str, *source: Any) -> Any:
         return torch.zeros(1) if name.endswith(VALUE_BIAS) else load(name, *source)
 
-    _LOADERS.update({family: functools.partial(with_bias, load) for family, load in _LOADERS.items()})
+    loaders = HF_LOADERS.load()
+    loaders.update({family: functools.partial(with_bias, load) for family, load in loaders.items()})

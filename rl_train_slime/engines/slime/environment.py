@@ -4,8 +4,10 @@ import os
 from collections.abc import Mapping
 from urllib.parse import urlsplit
 
-from rl_train_slime.engines.machine import has_nvlink, own_addresses
+from rl_train_slime.engines import loopback
+from rl_train_slime.engines.machine import RAY_ON_LOOPBACK, has_nvlink, own_addresses
 from rl_train_slime.engines.slime.checkouts import megatron_home, slime_home
+from rl_train_slime.engines.slime.layout import ADDRESS_VARIABLES, stays_on_loopback
 from rl_train_slime.engines.variables import server_variables
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.runs import RUN_DIR_VARIABLE
@@ -24,6 +26,9 @@ def trainer_variables(recipe: Recipe) -> dict[str, str]:
     if recipe.uses_reward_model and recipe.gpus.per_engine > 1:
         env |= UNEQUAL_MEMORY_ALLOWED
     paths = [recipe.env.get("PYTHONPATH"), str(megatron_home()), str(slime_home()), os.environ.get("PYTHONPATH")]
+    if stays_on_loopback(recipe):
+        env |= RAY_ON_LOOPBACK | loopback.TORCH_VARIABLES | dict.fromkeys(ADDRESS_VARIABLES, loopback.LOOPBACK)
+        paths.insert(0, str(loopback.SITE))
     env |= server_variables(recipe) | _proxy_exemptions(recipe) | recipe.reward_variables
     return env | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 

@@ -1,10 +1,11 @@
 """A recipe in slime's terms."""
 
+import math
 import os
-from dataclasses import replace
 
+from rl_train_slime.engines.activity import evaluation_is_owed
 from rl_train_slime.engines.slime import exclusion, trainer_hooks
-from rl_train_slime.engines.slime.checkpoints import converted_checkpoint, evaluation_is_owed
+from rl_train_slime.engines.slime.checkpoints import converted_checkpoint
 from rl_train_slime.engines.slime.cluster import cluster_flags
 from rl_train_slime.engines.slime.critic import critic_flags
 from rl_train_slime.engines.slime.flag_table import Flag
@@ -38,19 +39,15 @@ def recipe_flags(recipe: Recipe, architecture: Architecture, model_folder: str, 
         **option_flags(recipe),
         **critic_flags(recipe),
     }
-    if step and evaluation_is_owed(recipe, RunDir(recipe.run_dir), step):
-        flags |= _catching_up(recipe, step, flags)
-    return flags
+    return flags | _only_evaluating(recipe) if step >= recipe.steps else flags
 
 
-def _catching_up(recipe: Recipe, step: int, flags: dict[str, Flag]) -> dict[str, Flag]:
-    if step < recipe.steps:
-        return {
-            "rollout-function-path": replace(flags.get("rollout-function-path", Flag(False)), value=ROLLOUT_FUNCTION)
-        }
-    # With no rollouts slime only evaluates, but Megatron still wants a schedule that outlasts the warm-up.
-    length = max(step, recipe.train.warmup_steps) * recipe.train.optimizer_steps + 1
-    return {"num-rollout": Flag(0, "train.steps"), "lr-decay-iters": Flag(length)}
+def _only_evaluating(recipe: Recipe) -> dict[str, Flag]:
+    """With no rollouts slime only evaluates, but Megatron still wants a schedule that outlasts the warm-up."""
+    if not evaluation_is_owed(recipe, RunDir(recipe.run_dir), recipe.steps):
+        return {}
+    length = max(recipe.steps, recipe.train.warmup_steps) * recipe.train.optimizer_steps + 1
+    return {"num-rollout": Flag(0, "train.steps"), "lr-decay-iters": Flag(length), "no-load-optim": Flag(True)}
 
 
 def _checkpoints(recipe: Recipe, model_folder: str, *, resuming: bool) -> dict[str, Flag]:
@@ -76,6 +73,7 @@ def _rollout(recipe: Recipe) -> dict[str, Flag]:
         "metadata-key": Flag("metadata", "data.train"),
         "apply-chat-template": Flag(True, "data.train"),
         "rollout-shuffle": Flag(recipe.data.shuffle, "data.shuffle"),
+        "rollout-function-path": Flag(ROLLOUT_FUNCTION),
         "custom-rm-path": Flag(_reward_function(recipe), "reward"),
         "custom-reward-post-process-path": Flag(exclusion.PUBLIC_NAME),
         "num-rollout": Flag(recipe.steps, "train.steps"),
@@ -83,6 +81,7 @@ def _rollout(recipe: Recipe) -> dict[str, Flag]:
         "n-samples-per-prompt": Flag(rollout.samples, "rollout.samples"),
         "rollout-max-response-len": Flag(rollout.max_tokens, "rollout.max_tokens"),
         "rollout-temperature": Flag(rollout.temperature, "rollout.temperature"),
+        "rollout-top-p": Flag(rollout.top_p, "rollout.top_p") if rollout.top_p < 1 else Flag(False),
         # Given neither of these, slime trains on one sample at a time.
         "num-steps-per-rollout": Flag(optimizer_steps, "train.optimizer_steps"),
         "global-batch-size": Flag(recipe.answers_per_step // optimizer_steps, "train.optimizer_steps"),
@@ -99,9 +98,15 @@ def _reward_function(recipe: Recipe) -> str:
     return f"{HOOKS}.recipe_rm"
 
 
+def evaluation_interval(recipe: Recipe) -> int:
+    """slime skips a last step that is no multiple of this. So it asks more often, and our function declines."""
+    is_ours = recipe.slime.keys().isdisjoint(("rollout-function-path", "eval-function-path"))
+    return math.gcd(recipe.eval_every, recipe.steps) if is_ours else recipe.eval_every
+
+
 def _evaluation(recipe: Recipe) -> dict[str, Flag]:
     values: dict[str, tuple[FlagValue, str]] = {
-        "eval-interval": (recipe.eval_every, "eval.every"),
+        "eval-interval": (evaluation_interval(recipe), "eval.every"),
         "eval-prompt-data": ([EVALUATION_NAME, str(RunDir(recipe.run_dir).data_file("eval"))], "data.eval"),
         "n-samples-per-eval-prompt": (recipe.eval.samples, "eval.samples"),
         "eval-max-response-len": (recipe.rollout.max_tokens, "rollout.max_tokens"),
@@ -141,6 +146,7 @@ def _tracking(recipe: Recipe) -> dict[str, Flag]:
         "custom-rollout-log-function-path": Flag(f"{HOOKS}.record_rollout", "run.dir"),
         "custom-eval-rollout-log-function-path": Flag(f"{HOOKS}.record_evaluation", "run.dir"),
         "custom-megatron-init-path": Flag(trainer_hooks.PUBLIC_NAME),
+        "custom-megatron-before-train-step-hook-path": Flag(trainer_hooks.BEFORE_STEP),
         "use-wandb": Flag(wandb),
         "wandb-project": Flag(wandb and recipe.run.wandb_project, "run.wandb_project"),
         "wandb-group": Flag(wandb and recipe.run_dir.name),

@@ -1,10 +1,13 @@
 """Functions that slime imports and calls inside its own processes."""
 
+import asyncio
+import contextlib
 import functools
 import gc
 import logging
 import os
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,6 +30,7 @@ from rl_train_slime.runs import RUN_DIR_VARIABLE
 from rl_train_slime.sandbox import Limits
 
 PASS_RATE_NAME = "held_out_pass_rate"
+SLOW_GRADING_SECONDS = 10
 
 
 @dataclass
@@ -35,6 +39,8 @@ class Progress:
     """slime gives the evaluation before training and the one after the first step the same rollout id."""
     borrowed_seconds: float = 0.0
     """Time that an evaluation took inside the current rollout."""
+    is_first_rollout: bool = True
+    slow_gradings: int = 0
 
 
 progress = Progress()
@@ -66,11 +72,34 @@ def _count(verdicts: list[Verdict], args: Any, *, trained_on: bool) -> None:
         raise
 
 
+@contextlib.contextmanager
+def _noted_if_slow() -> Iterator[None]:
+    """So that a stall is blamed on the reward, and not on SGLang."""
+    is_slow = False
+
+    def note_slowness() -> None:
+        nonlocal is_slow
+        is_slow = True
+        progress.slow_gradings += 1
+        if progress.slow_gradings == 1:
+            this_run().slow_grading_file.touch()
+
+    timer = asyncio.get_running_loop().call_later(SLOW_GRADING_SECONDS, note_slowness)
+    try:
+        yield
+    finally:
+        timer.cancel()
+        progress.slow_gradings -= is_slow
+        if is_slow and not progress.slow_gradings:
+            this_run().slow_grading_file.unlink(missing_ok=True)
+
+
 async def score(reward: str, args: Any, sample: Any, *, thinking: bool = False) -> float | list[float]:
     """The reward of one of slime's samples, or of a list of them."""
     samples = sample if isinstance(sample, list) else [sample]
     started = time.monotonic()
-    verdicts = await _grader(reward, thinking).grade_async([answer_of(each) for each in samples])
+    with _noted_if_slow() if RUN_DIR_VARIABLE in os.environ else contextlib.nullcontext():
+        verdicts = await _grader(reward, thinking).grade_async([answer_of(each) for each in samples])
     ended = time.monotonic()
     _count(verdicts, args, trained_on=True)
     for each, verdict in zip(samples, verdicts, strict=True):
@@ -98,7 +127,8 @@ def record_rollout(rollout_id: int, args: Any, samples: list[Any], extra_metrics
     row = {"step": step, **metrics, "rollout_seconds": rollout_time - progress.borrowed_seconds}
     progress.borrowed_seconds = 0.0
     if args.custom_megatron_init_path == trainer_hooks.PUBLIC_NAME and not args.debug_rollout_only:
-        write_json(trainer_hooks.pending_file(step), row)
+        tokens = sum(sample.response_length for sample in [*samples, *dropped])
+        write_json(this_run().pending_file(step), row | {trainer_hooks.GENERATED_TOKENS: tokens})
     else:
         this_run().add_metrics(row)
     return False  # slime still logs its own figures.
@@ -108,10 +138,15 @@ def _by_prompt(samples: list[Any]) -> list[Sampled]:
     return [as_sampled(sample, sample.group_index, verdict_of(sample)) for sample in samples]
 
 
+def evaluated_step(args: Any, rollout_id: int) -> int:
+    """A launch without rollouts runs the last evaluation. The asynchronous loop is a rollout ahead of its weights."""
+    return this_recipe().steps if args.num_rollout == 0 else min(progress.steps_done, rollout_id + 1)
+
+
 def record_evaluation(rollout_id: int, args: Any, data: dict[str, Any], extra_metrics: Any) -> bool:
-    recipe = this_recipe()
-    # A launch without rollouts makes up the last evaluation. The asynchronous loop is a rollout ahead of its weights.
-    step = recipe.steps if args.num_rollout == 0 else min(progress.steps_done, rollout_id + 1)
+    if not data:
+        return True  # Our rollout function skipped it, so slime has nothing to log either.
+    recipe, step = this_recipe(), evaluated_step(args, rollout_id)
     samples = [sample for dataset in data.values() for sample in dataset["samples"]]
     verdicts = rewarded = [verdict_of(sample) for sample in samples]
     if recipe.eval_reward != recipe.reward:

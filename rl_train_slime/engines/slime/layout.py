@@ -1,22 +1,53 @@
 """Check that the GPUs, the parallel sizes, the batch and the model fit each other."""
 
 import math
+import re
 
+from rl_train_slime.engines.loopback import LOOPBACK
+from rl_train_slime.engines.machine import is_loopback
+from rl_train_slime.engines.slime.flag_table import words
 from rl_train_slime.models.architecture import Architecture
 from rl_train_slime.recipes import Recipe
 
 # Each names one machine, and a recipe's variables go to all of them.
 ADDRESS_VARIABLES = ("SLIME_HOST_IP", "SGLANG_HOST_IP")
+EXTERNAL_ENGINES = "rollout-external-engine-addrs"
+REQUESTS_AN_ENGINE = 512
+OTHER_OPEN_FILES = 100
 
 
 def placed_gpus(recipe: Recipe) -> int:
     """Those that the nodes share. slime asks Ray for none for engines that are already running."""
-    is_external = recipe.gpus.nodes > 1 and "rollout-external-engine-addrs" in recipe.slime
+    is_external = recipe.gpus.nodes > 1 and EXTERNAL_ENGINES in recipe.slime
     return recipe.gpus.train if is_external else recipe.gpus.total
 
 
 def gpus_per_node(recipe: Recipe) -> int:
     return math.ceil(placed_gpus(recipe) / recipe.gpus.nodes)
+
+
+def stays_on_loopback(recipe: Recipe) -> bool:
+    """Whether all of its processes are on this machine, under a Ray that we start."""
+    hosts = [recipe.slime.get("sglang-router-ip", LOOPBACK), *words(recipe.slime.get(EXTERNAL_ENGINES, False))]
+    is_local = all(is_loopback(re.sub(r"^https?://|:\d+/?$", "", str(host))) for host in hosts)
+    return is_local and recipe.gpus.nodes == 1 and not recipe.ray.address
+
+
+def offloads_trainer(recipe: Recipe) -> bool:
+    """Whether slime moves the trainer off its GPUs between steps."""
+    flags = recipe.slime
+    if recipe.train.algorithm == "ppo" or flags.get("advantage-estimator") == "ppo":
+        return True
+    by_default = recipe.gpus.colocate and not flags.get("no-offload-train")
+    return bool(by_default or flags.get("offload") or flags.get("offload-train")) and not flags.get("release-train")
+
+
+def open_files_needed(recipe: Recipe, held_out_rows: int) -> int:
+    """slime sends all of a batch's prompts at once, and its router holds two sockets for each."""
+    batch = max(held_out_rows * recipe.eval.samples, recipe.answers_per_step)
+    engines = max(1, recipe.gpus.generating // recipe.gpus.per_engine)
+    is_limited = "sglang-server-concurrency" not in recipe.slime
+    return 2 * (min(batch, REQUESTS_AN_ENGINE * engines) if is_limited else batch) + OTHER_OPEN_FILES
 
 
 def gpu_problems(recipe: Recipe) -> list[str]:

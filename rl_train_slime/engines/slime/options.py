@@ -4,7 +4,14 @@ from rl_train_slime.engines.slime.flag_table import Flag
 from rl_train_slime.recipes import Recipe
 
 SAMPLING = "rl_train_slime.engines.slime.sampling"
-ROLLOUT_FUNCTION = "rl_train_slime.engines.slime.catching_up.generate_rollout"
+ROLLOUT_FUNCTION = "rl_train_slime.engines.slime.rollout_function.generate_rollout"
+ASYNCHRONOUS_LOOP = "train_async.py"
+
+
+def has_frozen_model(recipe: Recipe) -> bool:
+    """Whether the trainer also loads a reference or a teacher."""
+    has_kl = recipe.train.kl_coef > 0 or recipe.slime.get("kl-coef", 0) not in (0, "0", "0.0")
+    return has_kl or "opd-teacher-load" in recipe.slime
 
 
 def option_flags(recipe: Recipe) -> dict[str, Flag]:
@@ -15,8 +22,8 @@ def option_flags(recipe: Recipe) -> dict[str, Flag]:
         key = "train.mask_truncated" if train.mask_truncated else "train.overlong_penalty"
         flags["rollout-sample-filter-path"] = Flag(f"{SAMPLING}.treat_long_answers", key)
     if flags:
-        # Only slime's own rollout function calls those two.
-        flags["rollout-function-path"] = Flag(False, next(iter(flags.values())).source)
+        # Only slime's own rollout function, which ours wraps, calls those two.
+        flags["rollout-function-path"] = Flag(ROLLOUT_FUNCTION, next(iter(flags.values())).source)
     if train.asynchronous:
         flags["rollout-function-path"] = Flag(ROLLOUT_FUNCTION, "train.asynchronous")
     if train.token_loss:

@@ -1,10 +1,14 @@
 """Ask slime's own parser about a command line. This runs as a script, in the trainer's environment.
 
-Usage: parser_probe.py REPORT.json [SLIME FLAGS...]
+Usage: parser_probe.py REPORT.json IMPORTS_JSON [SLIME FLAGS...]
 """
 
 import argparse
+import ast
+import functools
+import inspect
 import json
+import pkgutil
 import sys
 import traceback
 from pathlib import Path
@@ -59,6 +63,37 @@ def probe() -> dict[str, Any]:
     return report | {"flags": [flags[name] for name in sorted(flags)]}
 
 
+def check_data_source(name: str) -> None:
+    """A checkpoint is whole only with the position that its `save` writes."""
+    source = pkgutil.resolve_name(name)
+    if inspect.isabstract(source) or not hasattr(source, "save"):
+        raise TypeError("it lacks `save`, or another method of a data source")
+
+
+def run_imports(script: str) -> None:
+    imports = [
+        node for node in ast.parse(Path(script).read_bytes()).body if isinstance(node, ast.Import | ast.ImportFrom)
+    ]
+    exec(compile(ast.Module(list(imports), type_ignores=[]), script, "exec"), {})
+
+
+def unloadable(parsed: dict[str, Any], loop: str, names: list[str]) -> dict[str, str]:
+    """Those that fail to import, each with its reason."""
+    loads = {name: functools.partial(pkgutil.resolve_name, name) for name in names}
+    loads[loop] = functools.partial(run_imports, loop)
+    if isinstance(source := parsed.get("data_source_path"), str):
+        loads[source] = functools.partial(check_data_source, source)
+    failures = {}
+    for name, load in loads.items():
+        try:
+            load()
+        except Exception as error:
+            failures[name] = f"{type(error).__name__}: {error}"
+    return failures
+
+
 if __name__ == "__main__":
-    report_file = Path(sys.argv.pop(1))
-    report_file.write_text(json.dumps(probe(), default=str), encoding="utf-8")
+    report_file, imports = Path(sys.argv.pop(1)), json.loads(sys.argv.pop(1))
+    found = probe()
+    found["unloadable"] = unloadable(found["parsed"], **imports) if found["parsed"] else {}
+    report_file.write_text(json.dumps(found, default=str), encoding="utf-8")

@@ -12,8 +12,8 @@ from rl_train_slime.engines.slime.cluster import cluster_notes, ray_cluster
 from rl_train_slime.engines.slime.critic import critic_notes, critic_problems
 from rl_train_slime.engines.slime.environment import trainer_variables
 from rl_train_slime.engines.slime.flag_table import FlagTable, flag_problems, recorded_table, render
-from rl_train_slime.engines.slime.flags import recipe_flags
-from rl_train_slime.engines.slime.options import option_notes, option_problems
+from rl_train_slime.engines.slime.flags import evaluation_interval, recipe_flags
+from rl_train_slime.engines.slime.options import ASYNCHRONOUS_LOOP, has_frozen_model, option_notes, option_problems
 from rl_train_slime.engines.slime.passthrough import merge
 from rl_train_slime.engines.slime.saves import saved_step
 from rl_train_slime.errors import UserError
@@ -42,7 +42,7 @@ def make_plan(recipe: Recipe, model: ModelSource, python: str) -> Plan:
     step = saved_step(recipe)
     flags, _ = _flags(recipe, model, recorded_table(), step)
     # Only the plain loop can evaluate without training.
-    loop = "train_async.py" if recipe.train.asynchronous and step < recipe.steps else "train.py"
+    loop = ASYNCHRONOUS_LOOP if recipe.train.asynchronous and step < recipe.steps else "train.py"
     return Plan(
         argv=[python, str(slime_home() / loop), *render(flags)],
         env=trainer_variables(recipe),
@@ -60,8 +60,7 @@ def _flags(recipe: Recipe, model: ModelSource, table: FlagTable, step: int) -> t
 def _obstacle_to_resuming(recipe: Recipe) -> str | None:
     if recipe.slime.get("no-save-optim"):
         return "slime.no-save-optim leaves the optimizer out of its checkpoints"
-    has_reference = recipe.train.kl_coef > 0 or recipe.slime.get("kl-coef", 0) not in (0, "0", "0.0")
-    if has_reference and not recipe.gpus.colocate and "custom-megatron-init-path" in recipe.slime:
+    if has_frozen_model(recipe) and not layout.offloads_trainer(recipe) and "custom-megatron-init-path" in recipe.slime:
         return "slime would sample from the reference model while slime.custom-megatron-init-path replaces our hook"
     return None
 
@@ -87,8 +86,10 @@ def _notes(recipe: Recipe, model: ModelSource, step: int) -> list[str]:
     else:
         absent = f", since {recipe.model.converted} does not exist" if recipe.model.converted else ""
         notes.append(f"Starts from the Hugging Face weights{absent}.")
-    if recipe.data.eval and (late := recipe.steps % recipe.eval_every):
-        notes.append(f"The last evaluation is after step {recipe.steps - late}; eval.every decides that.")
+    if recipe.data.eval and recipe.steps % recipe.eval_every:
+        is_ours = evaluation_interval(recipe) < recipe.eval_every
+        how = "Our rollout function skips the others of --eval-interval" if is_ours else "slime starts again for that"
+        notes.append(f"Evaluates every {recipe.eval_every} steps, and after the last. {how}.")
     if recipe.parallel.tokens_per_gpu * recipe.parallel.cp <= recipe.rollout.max_tokens:
         notes.append("The longest answers exceed parallel.tokens_per_gpu x parallel.cp, and may run out of memory.")
     if obstacle := _obstacle_to_resuming(recipe):

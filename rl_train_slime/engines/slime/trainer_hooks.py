@@ -3,54 +3,75 @@
 import json
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from rl_train_slime.engines.slime.context import this_run
+from rl_train_slime.engines.activity import Activity
+from rl_train_slime.engines.slime.context import this_recipe, this_run
+from rl_train_slime.engines.slime.internals import TRAINER_LOG, WEIGHT_BACKUPS
+from rl_train_slime.engines.slime.layout import offloads_trainer
+from rl_train_slime.engines.slime.options import has_frozen_model
+
+Listener = Callable[[dict[str, Any]], dict[str, Any] | None]
+"""Is given what slime logs, and may return more for it to log."""
 
 PUBLIC_NAME = f"{__name__}.watch_trainer"
+BEFORE_STEP = f"{__name__}.note_rate"
 OPTIMIZER_METRICS = {
     "train/loss": "loss",
     "train/grad_norm": "grad_norm",
     "train/train_rollout_logprob_abs_diff": "logprob_gap",
+    "train/entropy_loss": "entropy",
+    "train/kl_loss": "kl",
+    "train/pg_clipfrac": "clip_fraction",
 }
+CURVES = ("entropy", "kl", "clip_fraction", "lr", "tokens_per_second")
+GENERATED_TOKENS = "generated_tokens"
 FROZEN_MODELS = ("ref", "teacher")
 
-
-def pending_file(step: int) -> Path:
-    """The rollout's figures wait here until the trainer has trained on it."""
-    return this_run().path / f".rollout-{step}.json"
+_latest: dict[str, float] = {}
 
 
 def watch_trainer(args: Any) -> None:
+    if args.rank == 0:
+        Activity("loading").note(this_run())
     listen(step_recorder(args))
-    _return_to_the_policy()
+    if has_frozen_model(this_recipe()) and not offloads_trainer(this_recipe()):
+        _return_to_the_policy()
 
 
-def listen(listener: Callable[[dict[str, Any]], None]) -> None:
-    """slime has no hook after a step, so we listen to the function that it logs with."""
-    from slime.backends.megatron_utils import model
-
-    log = model.logging_utils.log
-
-    def log_and_tell(args: Any, metrics: dict[str, Any], step_key: str) -> None:
-        log(args, metrics, step_key=step_key)
-        listener(metrics)
-
-    model.logging_utils.log = log_and_tell
+def note_rate(args: Any, rollout_id: int, step_id: int, model: Any, optimizer: Any, scheduler: Any) -> None:
+    """The rate that slime logs is already the next step's."""
+    _latest["lr"] = float(optimizer.param_groups[0]["lr"])
 
 
-def step_recorder(args: Any) -> Callable[[dict[str, Any]], None]:
+def listen(listener: Listener) -> None:
+    log = TRAINER_LOG.load()
+
+    def log_and_tell(args: Any, metrics: dict[str, Any], *others: Any, **options: Any) -> None:
+        log(args, metrics, *others, **options)
+        if more := listener(metrics):
+            log(args, more, step_key="train/step")
+
+    TRAINER_LOG.replace(log_and_tell)
+
+
+def step_recorder(args: Any) -> Listener:
     optimizer_logs: list[dict[str, Any]] = []
 
-    def record(metrics: dict[str, Any]) -> None:
-        if "train/grad_norm" in metrics:
+    def record(metrics: dict[str, Any]) -> dict[str, Any] | None:
+        if {"rollout/log_probs", "rollout/ref_log_probs"} <= metrics.keys():
+            # With the KL in the reward there is no KL loss to report.
+            _latest["kl"] = metrics["rollout/log_probs"] - metrics["rollout/ref_log_probs"]
+        elif "train/grad_norm" in metrics:
             optimizer_logs.append(metrics)
         elif "perf/train_time" in metrics and optimizer_logs:
+            last = optimizer_logs[-1]
             times = {"seconds": metrics.get("perf/step_time"), "train_seconds": metrics["perf/train_time"]}
-            _record(step_of(args, optimizer_logs[-1]), means(optimizer_logs, OPTIMIZER_METRICS) | times)
+            row = _record(step_of(args, last), _latest | means(optimizer_logs, OPTIMIZER_METRICS) | times)
             optimizer_logs.clear()
+            return {f"train/{name}": row[name] for name in CURVES if name in row} | {"train/step": last["train/step"]}
+        return None
 
     return record
 
@@ -67,21 +88,27 @@ def means(logs: list[dict[str, Any]], our_names: Mapping[str, str]) -> dict[str,
     return {name: fmean(values) for name, values in sorted(seen.items())}
 
 
-def _record(step: int, figures: dict[str, Any]) -> None:
-    if pending_file(step).exists():
-        this_run().add_metrics(json.loads(pending_file(step).read_text(encoding="utf-8")) | figures)
-        pending_file(step).unlink()
+def _record(step: int, figures: dict[str, Any]) -> dict[str, Any]:
+    """Join the trainer's figures to the rollout's, and return the step's row."""
+    pending = this_run().pending_file(step)
+    if not pending.exists():
+        return figures
+    row: dict[str, Any] = json.loads(pending.read_text(encoding="utf-8")) | figures
+    if (tokens := row.pop(GENERATED_TOKENS, None)) is not None and row["seconds"]:
+        row["tokens_per_second"] = tokens / row["seconds"]
+    this_run().add_metrics(row)
+    pending.unlink()
+    return row
 
 
 def _return_to_the_policy() -> None:
     """slime loads the reference over the policy, and unless it offloads, sends SGLang whichever it loaded last."""
-    from slime.utils.tensor_backper import _TensorBackuperNormal as Copies
-
-    backup = Copies.backup
+    backups = WEIGHT_BACKUPS.load()
+    backup = backups.backup
 
     def backup_and_return(copies: Any, tag: str) -> None:
         backup(copies, tag)
         if tag in FROZEN_MODELS:
             copies.restore("actor")
 
-    Copies.backup = backup_and_return
+    backups.backup = backup_and_return

@@ -1,6 +1,8 @@
 """In-memory changes that stand in for a GPU. Each applies when its module is first imported."""
 
-from rl_train_slime.rehearsal.shims.import_hooks import AbsentPackages, AfterImport
+from rl_train_slime.engines.after_import import AfterImport
+from rl_train_slime.engines.slime import internals
+from rl_train_slime.rehearsal.shims.absent_packages import AbsentPackages
 
 # Named as text, so that a process which never imports torch does not pay for it here.
 PATCHES = {
@@ -9,9 +11,10 @@ PATCHES = {
     "megatron.core.tensor_parallel.random": "trainer:use_the_cpu_generator",
     "megatron.core.models.gpt.gpt_layer_specs": "layers:replace_transformer_engine",
     "megatron.core.optimizer": "adam:replace_fused_adam",
-    "slime.ray.actor_group": "trainer:preload_no_memory_saver",
-    "slime.utils.accelerator": "trainer:register_cpu_accelerator",
-    "slime.utils.reloadable_process_group": "trainer:keep_plain_process_groups",
+    internals.TRAINER_START.module: "trainer:preload_no_memory_saver",
+    internals.EXTERNAL_SERVER.module: "trainer:describe_external_engines",
+    internals.ACCELERATORS.module: "trainer:register_cpu_accelerator",
+    internals.GROUP_RELOADING.module: "trainer:keep_plain_process_groups",
     "sglang.srt.configs.utils": "services:skip_image_processors",
     "ray._common.usage.usage_lib": "services:skip_cloud_detection",
 }

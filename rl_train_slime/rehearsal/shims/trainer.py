@@ -3,6 +3,7 @@
 from typing import Any
 from unittest import mock
 
+from rl_train_slime.engines.slime import internals
 from rl_train_slime.rehearsal.shims.torch_on_cpu import nothing
 
 HOPPER = 9
@@ -18,22 +19,30 @@ def use_the_cpu_generator(random: Any) -> None:
 
 def keep_plain_process_groups(module: Any) -> None:
     """slime's reloadable groups serve only offloading, and lack collectives that this torch calls."""
-    module.monkey_patch_torch_dist = nothing
-    module.register_default_process_group = nothing  # Rebuilding the default group would end the plain ones.
+    internals.GROUP_RELOADING.replace(nothing)
+    internals.WORLD_RELOADING.replace(nothing)  # Rebuilding the default group would end the plain ones.
 
 
-def preload_no_memory_saver(actor_group: Any) -> None:
+def preload_no_memory_saver(module: Any) -> None:
     """A trainer that offloads, as PPO's must, is started with a library that takes over CUDA's allocator."""
-    start = actor_group.RayTrainGroup._allocate_gpus_for_actor
+    try:
+        start = internals.TRAINER_START.load()
+    except AttributeError:
+        return  # The preflight refuses the rehearsals that need it.
 
     def start_without_it(group: Any, *args: Any) -> None:
         with mock.patch.object(group.args, "offload_train", False):
             start(group, *args)
 
-    actor_group.RayTrainGroup._allocate_gpus_for_actor = start_without_it
+    internals.TRAINER_START.replace(start_without_it)
 
 
-def register_cpu_accelerator(accelerators: Any) -> None:
+def describe_external_engines(module: Any) -> None:
+    """f655e13 asks every server for this, and its external ones lack it. Weights that go by disk do not need it."""
+    internals.EXTERNAL_SERVER.load().engine_parallel_configs = ()
+
+
+def register_cpu_accelerator(module: Any) -> None:
     """After v0.3.1 slime picks a device through this registry. Ours is its CUDA one, with CUDA redirected."""
     members = {
         "name": "cpu",
@@ -44,5 +53,5 @@ def register_cpu_accelerator(accelerators: Any) -> None:
         "current_device": lambda self: self.device(),
         "supports": lambda self, capability: capability in ("bf16", "strict_fp32_logits"),
     }
-    accelerator = type("CpuAccelerator", (accelerators.CUDAAccelerator,), members)
-    accelerators.register_accelerator("cpu", accelerator, communication_backends=("gloo",))
+    accelerator = type("CpuAccelerator", (internals.CUDA_ACCELERATOR.load(),), members)
+    internals.ACCELERATORS.load()("cpu", accelerator, communication_backends=("gloo",))

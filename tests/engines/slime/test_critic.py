@@ -9,8 +9,8 @@ from rl_train_slime.engines.slime.context import this_recipe
 from rl_train_slime.errors import UserError
 from rl_train_slime.files import write_json
 from rl_train_slime.launch.planning import dry_run
+from rl_train_slime.launch.soundness import check_soundness
 from rl_train_slime.recipes import load_recipe
-from rl_train_slime.rehearsal.verdict import verdict
 from rl_train_slime.runs import RUN_DIR_VARIABLE, RunDir
 
 PUBLISHED = """advantage-estimator=ppo num-rollout=109 rollout-batch-size=1024 n-samples-per-prompt=1
@@ -82,7 +82,7 @@ def test_the_critic_has_its_own_rate_and_folder(run, load, critics):
 
 def train_a_step(recorders, step, value_losses):
     critic, policy = recorders
-    write_json(trainer_hooks.pending_file(step), {"step": step, "reward": 1})
+    write_json(trainer_hooks.this_run().pending_file(step), {"step": step, "reward": 1})
     for number, loss in enumerate(value_losses, start=2 * (step - 1)):
         critic({"train/step": number, "train/critic-value_loss": loss, "train/critic-grad_norm": 5})
     for number in range(2 * (step - 1), 2 * step):
@@ -97,7 +97,7 @@ def test_a_step_has_one_row_with_both_models_figures_and_a_diverged_critic_fails
     train_a_step(recorders, 2, [1, 0])
     figures = [[row[key] for key in ("step", "value_loss", "critic_grad_norm", "grad_norm")] for row in run.metrics()]
     assert figures == [[1, 3, 5, 7], [2, 0.5, 5, 7]]
-    assert "passed" in verdict(run)
+    assert "gap: 0.0100" in check_soundness(run)
     train_a_step(recorders, 3, [1, math.nan])
     with pytest.raises(UserError, match="not finite: value_loss"):
-        verdict(run)
+        check_soundness(run)

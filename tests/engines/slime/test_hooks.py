@@ -6,7 +6,8 @@ import code_reward_kodcode
 import code_reward_oci
 import pytest
 
-from rl_train_slime.engines.slime import exclusion, hooks, sampling
+from rl_train_slime.engines.activity import Activity, noted_activity
+from rl_train_slime.engines.slime import exclusion, hooks, rollout_function, sampling, trainer_hooks
 from rl_train_slime.engines.slime.samples import grading_times, note
 from rl_train_slime.recipes import load_recipe
 from rl_train_slime.rewards import GraderFault, Status, Verdict
@@ -285,3 +286,88 @@ def test_an_evaluation_is_of_the_weights_step_while_the_rollouts_run_ahead(start
     assert (saved.status, saved.tests_total, saved.response) == ("failed", 2, samples[0].response)
     run.rewind(2)
     assert (run.steps_with_answers("train"), run.steps_with_answers("eval")) == ([], [2])
+
+
+@pytest.fixture
+def slimes_loop(start_run, monkeypatch):
+    """Our rollout function as train.py calls it. Returns each rollout's figures, and what was noted meanwhile."""
+
+    def go(steps, *overrides, evaluates_first=True):
+        run, args, activities = start_run(*overrides), slime_args(**vars(WITHOUT_TRAINER_HOOK)), []
+        args.skip_eval_before_train = args.wandb_always_use_train_step = False
+
+        def generate(*_, evaluation=False):
+            activities.append(noted_activity(run))
+            held_out = {"samples": groups_with([1, 0])[1], "rewards": [1, 0]}
+            return SimpleNamespace(data={"held_out": held_out}, metrics=None)
+
+        def evaluate(rollout_id):
+            result = rollout_function.generate_rollout(args, rollout_id, None, evaluation=True)
+            assert hooks.record_evaluation(rollout_id, args, getattr(result, "data", result), None) == (result == {})
+
+        monkeypatch.setattr(rollout_function, "DEFAULT_ROLLOUT", SimpleNamespace(load=lambda: generate))
+        if evaluates_first:
+            evaluate(0)
+        figures = []
+        for step in steps:
+            figures.append(rollout_function.generate_rollout(args, step - 1, None).metrics)
+            hooks.record_rollout(step - 1, args, groups_with([1, 0])[1], None, 1)
+            evaluate(step - 1)
+        return [result.step for result in run.evaluations()], figures, activities
+
+    return go
+
+
+def test_evaluations_are_at_their_interval_and_after_the_last_step(slimes_loop):
+    evaluated, figures, activities = slimes_loop(range(1, 8), "train.steps=7", "eval.every=3")
+    assert evaluated == [0, 3, 6, 7]
+    assert figures == [{}] * 7
+    assert activities[-2:] == [Activity("generating", 7), Activity("evaluating", 7)]
+
+
+@pytest.mark.parametrize(("first", "evaluated"), [(4, [3, 6, 7]), (5, [6, 7])])
+def test_a_resumed_run_makes_up_only_an_evaluation_that_was_due(slimes_loop, first, evaluated):
+    steps, figures, _ = slimes_loop(range(first, 8), "train.steps=7", "eval.every=3", evaluates_first=False)
+    assert steps == evaluated
+    assert [figures[0].get(f"eval/{name}") for name in ("held_out", "step")] == ([0.5, 2] if first == 4 else [None] * 2)
+
+
+@pytest.mark.parametrize(
+    ("rollout_log", "optimizer_log", "kl"),
+    [
+        ({"rollout/log_probs": -1}, {}, {}),
+        ({}, {"train/kl_loss": 0.25}, {"kl": 0.25}),
+        ({"rollout/log_probs": -1, "rollout/ref_log_probs": -1.5}, {}, {"kl": 0.5}),
+    ],
+)
+def test_the_curves_reach_the_row_and_slimes_tracking(start_run, monkeypatch, rollout_log, optimizer_log, kl):
+    monkeypatch.setattr(trainer_hooks, "_latest", {})
+    run, args = start_run(), SimpleNamespace(num_steps_per_rollout=2, debug_rollout_only=False)
+    args.custom_megatron_init_path = trainer_hooks.PUBLIC_NAME
+    hooks.record_rollout(0, args, groups_with([1, 0], [1, 1])[1], None, 1)
+    record = trainer_hooks.step_recorder(args)
+    record(rollout_log)
+    for number, (rate, entropy, clipped) in enumerate([(1e-6, 2, 0), (2e-6, 1, 0.5)]):
+        trainer_hooks.note_rate(args, 0, number, None, SimpleNamespace(param_groups=[{"lr": rate}]), None)
+        figures = {"train/entropy_loss": entropy, "train/pg_clipfrac": clipped, "train/lr-pg_0": 9}
+        record({"train/step": number, "train/grad_norm": 1} | figures | optimizer_log)
+    tracked = record({"perf/train_time": 1, "perf/step_time": 3})
+    curves = {"entropy": 1.5, "clip_fraction": 0.25, "lr": 2e-6, "tokens_per_second": 4 * 9 / 3} | kl
+    [row] = run.metrics()
+    assert {name: row[name] for name in trainer_hooks.CURVES if name in row} == curves
+    assert tracked == {f"train/{name}": value for name, value in curves.items()} | {"train/step": 1}
+
+
+def test_a_slow_reward_is_noted_until_its_verdict(start_run, monkeypatch):
+    run, seen = start_run(), []
+
+    async def grade_async(answers):
+        await asyncio.sleep(0.01)
+        seen.append(run.slow_grading_file.exists())
+        return [Verdict.of_score(1)]
+
+    monkeypatch.setattr(hooks, "_grader", lambda *_: SimpleNamespace(grade_async=grade_async))
+    for seconds in (60, 0):
+        monkeypatch.setattr(hooks, "SLOW_GRADING_SECONDS", seconds)
+        graded(code_reward_kodcode.tests_rm, [sample("return x")])
+    assert (seen, run.slow_grading_file.exists()) == ([False, True], False)

@@ -14,12 +14,12 @@ accumulate-allreduce-grads-in-fp32= attention-softmax-in-fp32= attention-backend
 eval-top-p=0.7 tensor-model-parallel-size=2 pipeline-model-parallel-size=1 """
 GLM4_SETTINGS = """num-rollout=1125 n-samples-per-prompt=8 rollout-max-response-len=2048 actor-num-gpus-per-node=4
 rollout-num-gpus=2 rollout-num-gpus-per-engine=1 context-parallel-size=2 max-tokens-per-gpu=4608 lr-decay-style=constant
-save-interval=112 eval-interval=56 custom-rm-path=code_reward_kodcode.tests_rm num-layers=40 num-query-groups=2
+save-interval=112 custom-rm-path=code_reward_kodcode.tests_rm num-layers=40 num-query-groups=2
 add-qkv-bias= post-self-attn-layernorm= post-mlp-layernorm= rotary-interleaved= rotary-percent=0.5 no-rope-fusion=
 untie-embeddings-and-output-weights="""
 QWEN3_SETTINGS = """num-rollout=625 n-samples-per-prompt=16 rollout-max-response-len=15000 actor-num-gpus-per-node=8
 colocate= rollout-num-gpus-per-engine=2 sglang-mem-fraction-static=0.4 context-parallel-size=4 lr-decay-style=cosine
-save-interval=12 eval-interval=12 custom-rm-path=code_reward_oci.tests_rm qk-layernorm= kv-channels=128"""
+save-interval=12 custom-rm-path=code_reward_oci.tests_rm qk-layernorm= kv-channels=128"""
 
 
 def plan(*overrides, recipe="glm4-kodcode"):
@@ -35,6 +35,46 @@ def test_the_recipes_have_the_published_settings(recipe, settings):
     wanted = dict(setting.split("=") for setting in (SHARED_SETTINGS + settings).split())
     planned = flags(recipe=recipe)
     assert {name: planned.get(name) for name in wanted} == wanted
+
+
+@pytest.mark.parametrize(
+    ("recipe", "overrides", "every", "interval"),
+    [
+        ("glm4-kodcode", [], 56, "1"),
+        ("qwen3-oci", [], 12, "1"),
+        ("glm4-kodcode", ["eval.every=50"], 50, "25"),
+        ("glm4-kodcode", ["train.steps=1120"], 56, "56"),
+        ("glm4-kodcode", ["slime.eval-function-path=my.own"], 56, "56"),
+    ],
+)
+def test_slime_asks_for_an_evaluation_at_each_published_step_and_at_the_last(recipe, overrides, every, interval):
+    assert load_recipe(recipe, overrides).eval_every == every
+    assert flags(*overrides, recipe=recipe)["eval-interval"] == interval
+
+
+def test_top_p_is_passed_only_when_it_cuts():
+    assert "rollout-top-p" not in flags()
+    assert flags("rollout.top_p=0.95")["rollout-top-p"] == "0.95"
+    with pytest.raises(UserError, match=r"follows from rollout\.top_p"):
+        plan("rollout.top_p=0.95", "slime.rollout-top-p=0.9")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "is_private"),
+    [
+        ([], True),
+        (["slime.rollout-external-engine-addrs=localhost:30000"], True),
+        (["slime.rollout-external-engine-addrs=engine.example:30000"], False),
+        (["gpus.nodes=2", "gpus.train=8", "gpus.rollout=8"], False),
+        (["ray.address=http://127.0.0.1:8265"], False),
+    ],
+)
+def test_a_run_on_one_node_stays_on_loopback_and_any_other_says_so(overrides, is_private):
+    planned = plan(*overrides)
+    private = {"SLIME_HOST_IP": "127.0.0.1", "NCCL_SOCKET_IFNAME": "lo", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    assert planned.env.items() & private.items() == (private.items() if is_private else set())
+    assert (flags_of(planned.argv).get("router-prometheus-host") == "127.0.0.1") == is_private
+    assert ("face the network" in planned.describe()) != is_private
 
 
 def test_nccl_settings(pretend_gpus):

@@ -33,7 +33,7 @@ def parse(name, overrides=(), extra=()):
     recipe = with_cpu_variables(load_recipe(name, overrides))
     model = find_model(recipe.model.path)
     plan = make_plan(recipe, model, rehearsal_python())
-    return ask_parser(plan.argv[0], [*plan.argv[2:], *extra], plan.env, model.config)
+    return ask_parser([*plan.argv, *extra], plan.env, model.config)
 
 
 @pytest.mark.parametrize(
@@ -78,6 +78,11 @@ def test_an_ignored_flag_is_seen_and_the_recorded_table_is_true():
     report = parse("glm4-kodcode", ["gpus.memory_share=0.28"], extra=["--no-such-flag", "0.2"])
     assert report.problems == ["slime would ignore '--no-such-flag'.", "slime would ignore '0.2'."]
     assert [spec for name, spec in report.table.items() if recorded_table().get(name) != spec] == []
+
+
+def test_a_hook_that_would_fail_to_load_on_the_gpus_is_refused():
+    [problem] = parse("glm4-kodcode", ["slime.custom-generate-function-path=json.no_such_function"]).problems
+    assert "could not load json.no_such_function (AttributeError" in problem
 
 
 def test_slimes_own_validation_is_reported():

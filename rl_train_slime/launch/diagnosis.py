@@ -1,0 +1,239 @@
+"""Find why a run failed in its logs, and name the keys that would mend it.
+
+One failure makes every other process fail in turn, so Ray's last message is seldom the cause.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rl_train_slime.errors import printable
+from rl_train_slime.recipes import Recipe
+
+MOST_BYTES_READ = 16 << 20
+LINES_SHOWN, LINE_WIDTH = 10, 400
+LINES_OF_A_TRACEBACK = 400
+COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
+# Ray's name for the process, then torch's rank and SGLang's time.
+PREFIXES = re.compile(r"(?:\((?P<process>[\w.]+(?: pid=\d+[^)]*)?)\) )?(?:\[rank\d+\]: ?)?(?:\[\d{4}-[^\]]*\] )?")
+EXCEPTION = r"(?:\w+\.)*\w*(?:Error|Exception|Fault|Timeout)\b"
+TRACEBACK = re.compile(r"Traceback \(most recent call last\)|Fatal Python error")
+CRASH = re.compile(r"Fatal Python error|\*\*\* SIG(?!TERM|INT)[A-Z]+ received|terminate called after throwing")
+CONSEQUENCE = re.compile(
+    r"ray\.exceptions\.|torch\.distributed\.elastic\.|.*(Connection (closed|reset) by peer|remote process exited)"
+)
+# slime logs prompts and completions, whose text is no evidence.
+QUOTES_A_SAMPLE = re.compile(r"First rollout sample:|Finish rollout:|example data:|The grader failed on")
+
+
+@dataclass(frozen=True)
+class Line:
+    process: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Cause:
+    heading: str
+    pattern: str
+    advice: Callable[[Recipe, str], str]
+    """Is also given the name of the process that failed."""
+
+
+def _gpu_memory_advice(recipe: Recipe, process: str) -> str:
+    share = recipe.gpus.memory_share
+    memory_share = f"gpus.memory_share (now {share})" if share else "gpus.memory_share, such as 0.7"
+    if process == "coderm":
+        return "That was the reward model. Give it a GPU of its own with gpus.reward, or lower gpus.memory_share."
+    if recipe.engine == "local":
+        return "Lower local.micro_batch, local.generation_batch or rollout.max_tokens, or set local.lora_rank."
+    if recipe.engine == "es":
+        return "Lower es.batch or rollout.max_tokens."
+    if _is_sglang(process):
+        return f"That was SGLang. Leave it more working room with a lower {memory_share}, or raise gpus.per_engine."
+    shared = f" SGLang shares these GPUs, so a lower {memory_share} helps too." if recipe.gpus.colocate else ""
+    return (
+        f"That was the trainer. Lower parallel.tokens_per_gpu (now {recipe.parallel.tokens_per_gpu}). If the longest "
+        f"completion no longer fits in that, raise parallel.cp or parallel.tp, or lower rollout.max_tokens.{shared}"
+    )
+
+
+def _host_memory_advice(recipe: Recipe, process: str) -> str:
+    smaller = {
+        "slime": "Offloading and a reference model keep copies there: try gpus.colocate=false or train.kl_coef=0.",
+        "local": "Or lower local.micro_batch and local.generation_batch, or set local.lora_rank.",
+        "es": "Or lower es.workers and es.batch.",
+    }
+    return (
+        "Give the job more (slurm.memory, or docker run --memory), or lower sandbox.workers, each of which may take "
+        f"sandbox.memory_mb ({recipe.sandbox.memory_mb}). {smaller[recipe.engine]}"
+    )
+
+
+def _timeout_advice(recipe: Recipe, process: str) -> str:
+    longer = "If a rank was only slow, as in a save, raise slime.distributed-timeout-minutes. "
+    link = "env.NCCL_SOCKET_IFNAME to the nodes' interface" if recipe.gpus.nodes > 1 else "env.NCCL_P2P_DISABLE=1"
+    return f"{longer * (recipe.engine == 'slime')}If it recurs, set {link}. env.NCCL_DEBUG=INFO shows the links."
+
+
+HOST_MEMORY = Cause(
+    "The host's memory ran out.",
+    r"ray\.exceptions\.OutOfMemoryError|MemoryError\b|.*(DefaultCPUAllocator: (can't allocate|not enough) memory"
+    r"|killed due to (the node running low on memory|memory pressure))|OSError: \[Errno 12\]",
+    _host_memory_advice,
+)
+DEAD_ENGINE = Cause(
+    "An SGLang engine died.",
+    r"Received sigquit from a child|SIGQUIT received|Subprocess \w+ \(pid=\d+\) crashed"
+    r"|Exception: Server process terminated|\s*class_name: SGLangEngine"
+    r"|httpx\.HTTPStatusError: Server error .*/generate"
+    r"|requests\.exceptions\.ConnectionError: .*url: /\w*(generat|weights|flush_cache|memory_occupation)",
+    lambda *_: (
+        "Most die for lack of memory, so lower gpus.memory_share. To go on from the last checkpoint when one does, "
+        "set run.restarts."
+    ),
+)
+# Each can lead to those after it.
+CAUSES = (
+    Cause(
+        "A GPU ran out of memory.",
+        rf"torch\.(cuda\.)?OutOfMemoryError|{EXCEPTION}.*(CUDA|[Cc]uda|CUBLAS).*(out of memory|ALLOC_FAILED)"
+        r"|CUDA out of memory|Cuda failure.*out of memory",
+        _gpu_memory_advice,
+    ),
+    Cause(
+        "SGLang has no room on its GPUs for the model and its cache.",
+        rf"{EXCEPTION}.*(Not enough memory|no GPU memory).*mem.fraction.static",
+        lambda *_: "Raise gpus.memory_share or gpus.per_engine.",
+    ),
+    HOST_MEMORY,
+    Cause(
+        "A disk is full.",
+        rf"{EXCEPTION}.*(No space left on device|Disk quota exceeded)",
+        lambda *_: "Move run.dir, or lower train.keep_checkpoints.",
+    ),
+    Cause(
+        "A process ran out of open files.",
+        rf"{EXCEPTION}.*Too many open files",
+        lambda *_: "Raise the hard limit, as with docker run --ulimit nofile=65536.",
+    ),
+    DEAD_ENGINE,
+    Cause(
+        "NCCL timed out: one GPU waited for another that never answered.",
+        r".*(Watchdog caught collective operation timeout|NCCL (operation )?(timeout|timed out))",
+        _timeout_advice,
+    ),
+)
+
+
+def diagnose(recipe: Recipe, log: Path, offsets: Sequence[int], known: Cause | None = None) -> str | None:
+    """The first real error and what to do about it, or None if the log has no error.
+
+    `offsets` are where its latest stages began. The run outlived any error before the last one, so only a failure of
+    a known kind counts there. `known` is a cause for which there is other evidence than the log.
+    """
+    lines = _read(log, offsets[0])
+    for cause in CAUSES:
+        if (at := next(_matches(lines, cause.pattern), None)) is not None:
+            # SGLang reports its own exception before it dies of it.
+            first = _first_error(lines[:at]) if cause is DEAD_ENGINE else None
+            at = first if first is not None and _is_sglang(lines[first].process) else at
+            return "\n".join([cause.heading, _quote(log, lines, at), cause.advice(recipe, _process_of(lines, at))])
+        if cause is known:
+            break
+    lines = _read(log, offsets[-1])
+    quote = None if (at := _first_error(lines)) is None else _quote(log, lines, at)
+    return (
+        "\n".join([known.heading, quote or log_ending(log, offsets[0]), known.advice(recipe, log.stem)])
+        if known
+        else quote
+    )
+
+
+def log_ending(log: Path, offset: int) -> str:
+    lines = last_lines(log, LINES_SHOWN, offset)
+    return "\n".join([f"The end of {log}:", *map(_shown, lines)]) if lines else f"{log} has nothing more."
+
+
+def last_lines(log: Path, count: int, offset: int = 0) -> list[str]:
+    return [line for line in _plain_lines(log, offset) if line.strip()][-count:]
+
+
+def kills_for_memory() -> int:
+    """How many processes the kernel has killed for memory. It leaves no word in their logs."""
+    try:
+        count = re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE)
+    except OSError:
+        return 0
+    return int(count[1]) if count else 0
+
+
+def _plain_lines(log: Path, offset: int) -> list[str]:
+    """Without colours, and without the lines that quote a sample."""
+    if not log.exists():
+        return []
+    with log.open("rb") as file:
+        file.seek(max(offset, log.stat().st_size - MOST_BYTES_READ))
+        text = COLOUR.sub("", file.read().decode(errors="replace"))
+    return [line for line in re.split(r"[\r\n]", text) if not QUOTES_A_SAMPLE.search(line)]
+
+
+def _read(log: Path, offset: int) -> list[Line]:
+    prefixes = ((PREFIXES.match(line), line) for line in _plain_lines(log, offset))
+    return [Line(prefix["process"] or log.stem, line[prefix.end() :]) for prefix, line in prefixes if prefix]
+
+
+def _matches(lines: Sequence[Line], pattern: str) -> Iterator[int]:
+    return (at for at, line in enumerate(lines) if re.match(pattern, line.text))
+
+
+def _first_error(lines: Sequence[Line]) -> int | None:
+    """A process's own error before one that only reports another's, and either only at the end of a traceback."""
+    errors, in_traceback = [], set()
+    for at, line in enumerate(lines):
+        if CRASH.match(line.text):
+            errors.append(at)
+        elif TRACEBACK.search(line.text):
+            in_traceback.add(line.process)
+        elif line.process in in_traceback and re.match(EXCEPTION, line.text):
+            errors.append(at)
+            if not line.text.startswith("ray.exceptions.RayTaskError"):  # The worker's traceback follows that.
+                in_traceback.remove(line.process)
+    own = [at for at in errors if not CONSEQUENCE.match(lines[at].text)]
+    return next(iter(own or errors), None)
+
+
+def _traceback_of(lines: Sequence[Line], at: int) -> list[str]:
+    """The line, after the frames that lead to it."""
+    earlier = (
+        line.text
+        for line in reversed(lines[max(0, at - LINES_OF_A_TRACEBACK) : at])
+        if line.process == lines[at].process
+    )
+    texts = [lines[at].text]
+    for text in earlier:
+        if not text.startswith(" ") and "ray::" not in text:
+            break
+        texts.append(text)
+    return [text for text in reversed(texts) if text.strip(" ^~")]
+
+
+def _process_of(lines: Sequence[Line], at: int) -> str:
+    """An actor's exception is printed by the driver, which names the actor."""
+    actors = re.findall(r"ray::(\w+)\.", "\n".join(_traceback_of(lines, at)))
+    return str(actors[-1]) if actors else lines[at].process
+
+
+def _is_sglang(process: str) -> bool:
+    return process.lower().startswith("sglang")
+
+
+def _quote(log: Path, lines: Sequence[Line], at: int) -> str:
+    process = _process_of(lines, at)
+    source = "" if process == log.stem else f", from {process}"
+    return "\n".join([f"The first error in {log}{source}:", *map(_shown, _traceback_of(lines, at)[-LINES_SHOWN:])])
+
+
+def _shown(text: str) -> str:
+    return "  " + printable(text.expandtabs(2)[:LINE_WIDTH])
