@@ -12,6 +12,10 @@ Overrides = Annotated[
     typer.Argument(metavar="[KEY=VALUE]...", help="Recipe keys. slime.FLAG=VALUE passes a flag on to slime."),
 ]
 RehearseOption = Annotated[bool, typer.Option("--rehearse", help="Try the launch on the CPU, with a tiny model.")]
+SmokeOption = Annotated[
+    bool, typer.Option("--smoke", help="Train three full-size steps, with a save, a resume and an export, and report.")
+]
+VerboseOption = Annotated[bool, typer.Option("--verbose", help="Stream the trainer's whole log.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")]
 SlurmOption = Annotated[bool, typer.Option("--slurm", help="Print the plan as a script for sbatch.")]
 ForceOption = Annotated[bool, typer.Option("--force", "-f", help="Replace the folder if it exists.")]

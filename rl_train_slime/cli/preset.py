@@ -2,7 +2,14 @@ from typing import Annotated
 
 import typer
 
-from rl_train_slime.cli.arguments import JsonOption, RecipeArgument, RehearseOption, SlurmOption
+from rl_train_slime.cli.arguments import (
+    JsonOption,
+    RecipeArgument,
+    RehearseOption,
+    SlurmOption,
+    SmokeOption,
+    VerboseOption,
+)
 from rl_train_slime.cli.plan import plan
 from rl_train_slime.cli.run import run
 from rl_train_slime.errors import UserError
@@ -16,14 +23,18 @@ def preset(
     as_json: JsonOption = False,
     slurm: SlurmOption = False,
     rehearse: RehearseOption = False,
+    smoke: SmokeOption = False,
+    verbose: VerboseOption = False,
 ) -> None:
     """What run-glm4.sh and run-qwen3.sh call. `test` rewards by unit tests, `rm` by the CodeRM server."""
     overrides = as_overrides(arguments or [])
     if dry_run and rehearse:
         raise UserError("--dry-run starts nothing and --rehearse trains on the CPU. Choose one.")
+    if dry_run and (smoke or verbose):
+        raise UserError(f"--dry-run starts nothing, so it cannot go with {'--smoke' if smoke else '--verbose'}.")
     if (as_json or slurm) and not dry_run:
         raise UserError(f"{'--json' if as_json else '--slurm'} only changes how --dry-run prints. Add --dry-run.")
     if dry_run:
         plan(recipe, overrides, as_json, slurm)
     else:
-        run(recipe, overrides, rehearse)
+        run(recipe, overrides, rehearse, smoke, verbose)

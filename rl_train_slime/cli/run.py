@@ -1,13 +1,25 @@
+from contextlib import nullcontext
+
 import typer
 
-from rl_train_slime.cli.arguments import Overrides, RecipeArgument, RehearseOption
+from rl_train_slime.cli.arguments import Overrides, RecipeArgument, RehearseOption, SmokeOption, VerboseOption
 from rl_train_slime.recipes import load_recipe
 
 
-def run(recipe: RecipeArgument, overrides: Overrides = None, rehearse: RehearseOption = False) -> None:
+def run(
+    recipe: RecipeArgument,
+    overrides: Overrides = None,
+    rehearse: RehearseOption = False,
+    smoke: SmokeOption = False,
+    verbose: VerboseOption = False,
+) -> None:
     """Train. The same run.dir again resumes."""
-    from rl_train_slime.launch.launcher import launch
-    from rl_train_slime.rehearsal.rehearse import rehearse_launch
+    from rl_train_slime.launch.launcher import launch, prepare_launch
+    from rl_train_slime.launch.smoke.stages import smoke_run
+    from rl_train_slime.rehearsal.rehearse import prepared_rehearsal, rehearse_launch
 
-    start = rehearse_launch if rehearse else launch
-    raise typer.Exit(start(load_recipe(recipe, overrides or ())))
+    loaded = load_recipe(recipe, overrides or ())
+    if smoke:
+        prepare = prepared_rehearsal if rehearse else lambda short: nullcontext(prepare_launch(short))
+        raise typer.Exit(smoke_run(loaded, prepare, verbose=verbose))
+    raise typer.Exit((rehearse_launch if rehearse else launch)(loaded, verbose=verbose))
