@@ -18,6 +18,7 @@ from rl_train_slime.files import write_json, write_jsonl, write_text
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.recipes.keys import flatten
 from rl_train_slime.recipes.loader import validate
+from rl_train_slime.recipes.schema import SMOKE_SUFFIX
 from rl_train_slime.recipes.secrets import masked
 
 FORMAT_VERSION = 1
@@ -173,6 +174,10 @@ class RunDir:
             for later in self.steps_with_answers(split):
                 if later > step or not step:
                     self.answers_file(split, later).unlink(missing_ok=True)
+
+
+def smoke_folder(recipe: Recipe) -> str:
+    return recipe.run.dir or str(unused_folder(f"{recipe.run_dir}{SMOKE_SUFFIX}"))
 
 
 def unused_folder(stem: str) -> Path:

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # GRPO for Qwen3-4B-Thinking on OpenCodeInstruct.
 # Usage: run-qwen3.sh rm|test [EPS_LOW EPS_HIGH NUM_DATA BATCH SAMPLES] [KEY=VALUE...]
-#        [--dry-run [--json | --slurm]] [--rehearse]
+#        [--dry-run [--json | --slurm]] [--rehearse] [--smoke] [--verbose]
 source "$(dirname -- "${BASH_SOURCE[0]}")/setup.sh"
 use_trainer_python
 exec "$PYTHON" -P -m rl_train_slime preset qwen3-oci "$@"

@@ -1,3 +1,7 @@
+from typing import Annotated
+
+import typer
+
 from rl_train_slime.cli.arguments import JsonOption, Overrides, RecipeArgument, SlurmOption
 from rl_train_slime.errors import UserError
 from rl_train_slime.progress import say
@@ -5,7 +9,11 @@ from rl_train_slime.recipes import load_recipe
 
 
 def plan(
-    recipe: RecipeArgument, overrides: Overrides = None, as_json: JsonOption = False, slurm: SlurmOption = False
+    recipe: RecipeArgument,
+    overrides: Overrides = None,
+    as_json: JsonOption = False,
+    slurm: SlurmOption = False,
+    smoke: Annotated[bool, typer.Option("--smoke", help="With --slurm, the script is for a smoke run.")] = False,
 ) -> None:
     """Check a recipe and print what would run, without running it."""
     from rl_train_slime.launch.missing_inputs import missing_inputs
@@ -14,9 +22,11 @@ def plan(
 
     if as_json and slurm:
         raise UserError("--json prints data and --slurm prints a script. Choose one.")
+    if smoke and not slurm:
+        raise UserError("A plan starts nothing, so --smoke goes only with --slurm, for a smoke run's script.")
     loaded = load_recipe(recipe, overrides or ())
     if slurm:
-        print(sbatch_script(loaded, recipe, overrides or ()))
+        print(sbatch_script(loaded, recipe, overrides or (), smoke=smoke))
         for note in missing_inputs(loaded):  # The script usually goes to a file, unread.
             say(note)
     else:

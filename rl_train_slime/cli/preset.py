@@ -30,11 +30,11 @@ def preset(
     overrides = as_overrides(arguments or [])
     if dry_run and rehearse:
         raise UserError("--dry-run starts nothing and --rehearse trains on the CPU. Choose one.")
-    if dry_run and (smoke or verbose):
-        raise UserError(f"--dry-run starts nothing, so it cannot go with {'--smoke' if smoke else '--verbose'}.")
+    if dry_run and verbose:
+        raise UserError("--dry-run starts nothing, so --verbose has no log to stream. Choose one.")
     if (as_json or slurm) and not dry_run:
         raise UserError(f"{'--json' if as_json else '--slurm'} only changes how --dry-run prints. Add --dry-run.")
     if dry_run:
-        plan(recipe, overrides, as_json, slurm)
+        plan(recipe, overrides, as_json, slurm, smoke)
     else:
         run(recipe, overrides, rehearse, smoke, verbose)

@@ -41,6 +41,14 @@ def test_it_passes_shellcheck(arguments):
     assert "--hold" not in directives(text)
 
 
+def test_a_smoke_runs_script_has_a_folder_of_its_own_and_is_never_requeued():
+    text = succeeded(run(*RL_TRAIN, "preset", "glm4-kodcode", "test", "--dry-run", "--slurm", "--smoke")).stdout
+    assert [f"run.dir={load_recipe('glm4-kodcode').run_dir}-smoke-1", "--smoke"] == [
+        word.strip("'") for word in text.split() if "run.dir=" in word or "--smoke" in word
+    ]
+    assert "--no-requeue" in directives(text)
+
+
 def test_any_text_comes_back_from_bash_unchanged():
     choose = random.Random(0)
     alphabet = [*"ab =,~#!%*?[]{}()<>|&;$`'\"\\\n\r\t\x1b\x7fé", "\udcff"]

@@ -14,6 +14,8 @@ from rl_train_slime.launch.planning import dry_run, recipe_notes
 from rl_train_slime.launch.slurm.quoting import array, quoted
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.recipes.loader import replace
+from rl_train_slime.runs import smoke_folder
+from rl_train_slime.recipes.loader import replace
 
 HERE = Path(__file__).parent
 WARNING_SECONDS = 120
@@ -21,13 +23,15 @@ SHORTEST_MINUTES = 5
 ORIGIN = "Written by rl-train plan --slurm. Submit it with sbatch, whose own options override those above."
 
 
-def sbatch_script(recipe: Recipe, source: str, overrides: Sequence[str]) -> str:
+def sbatch_script(recipe: Recipe, source: str, overrides: Sequence[str], *, smoke: bool = False) -> str:
     """`source` and `overrides` are what `recipe` was loaded from."""
     refuse_if_any("This recipe cannot run under Slurm:", _problems(recipe))
+    if smoke:  # A second allocation would find the folder taken.
+        recipe = replace(recipe, {"run.dir": smoke_folder(recipe), "slurm.requeues": 0})
     dry_run(recipe)
     is_spread = recipe.gpus.nodes > 1
     # The default run.dir is named after settings, which an edit of the recipe's file could change between requeues.
-    launch = ["run", source, *overrides, f"run.dir={recipe.run_dir}"]
+    launch = ["run", source, *overrides, f"run.dir={recipe.run_dir}", *["--smoke"] * smoke]
     launch += [f"ray.address={own_dashboard(recipe)}"] * is_spread
     values = [
         f"cd -- {quoted(str(Path.cwd()))}",

@@ -22,7 +22,7 @@ from rl_train_slime.progress import duration
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.recipes.loader import replace
 from rl_train_slime.recipes.schema import SMOKE_SUFFIX
-from rl_train_slime.runs import RunDir, unused_folder
+from rl_train_slime.runs import RunDir, smoke_folder
 
 STEPS, STOP_AFTER = 3, 2
 HELD_OUT_ROWS = 8
@@ -57,7 +57,7 @@ def shortened(recipe: Recipe) -> Recipe:
     """Only the run's length changes, so that each step is as large as a real one."""
     changes = {
         "name": recipe.name + SMOKE_SUFFIX,
-        "run.dir": recipe.run.dir or str(unused_folder(f"{recipe.run_dir}{SMOKE_SUFFIX}")),
+        "run.dir": smoke_folder(recipe),
         "run.restarts": 0,  # A restart would hide what went wrong.
         "train.steps": STEPS,
         "train.save_every": STOP_AFTER,
