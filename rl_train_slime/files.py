@@ -97,3 +97,11 @@ def folder_lock(folder: Path, refusal: str) -> Iterator[int]:
 
 def nearest_existing(path: Path) -> Path:
     return next(folder for folder in (path, *path.parents) if exists(folder))  # noqa: PTH110 (never raises)
+
+
+def folder_bytes(path: Path) -> int:
+    total = 0
+    for file in (path, *path.rglob("*")):
+        with contextlib.suppress(FileNotFoundError):
+            total += file.stat().st_size if file.is_file() else 0
+    return total

@@ -1,8 +1,6 @@
 """What a run is busy with. slime's processes note it in the run directory, where the launcher reads it."""
 
-import contextlib
 import json
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Literal
 
@@ -34,12 +32,9 @@ class Activity:
     def note(self, run: RunDir) -> None:
         write_json(run.activity_file, asdict(self))
 
-    @contextlib.contextmanager
-    def noted(self, run: RunDir) -> Iterator[None]:
-        """The note outlives an exception, since it then says where the run failed."""
-        self.note(run)
-        yield
-        run.activity_file.unlink(missing_ok=True)
+
+def end_activity(run: RunDir) -> None:
+    run.activity_file.unlink(missing_ok=True)
 
 
 def noted_activity(run: RunDir) -> Activity | None:

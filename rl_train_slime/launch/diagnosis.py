@@ -51,24 +51,32 @@ def _gpu_memory_advice(recipe: Recipe, process: str) -> str:
     if recipe.engine == "es":
         return "Lower es.batch or rollout.max_tokens."
     if _is_sglang(process):
-        return f"That was SGLang. Leave it more working room with a lower {memory_share}, or raise gpus.per_engine."
-    shared = f" SGLang shares these GPUs, so a lower {memory_share} helps too." if recipe.gpus.colocate else ""
-    return (
-        f"That was the trainer. Lower parallel.tokens_per_gpu (now {recipe.parallel.tokens_per_gpu}). If the longest "
-        f"completion no longer fits in that, raise parallel.cp or parallel.tp, or lower rollout.max_tokens.{shared}"
-    )
+        advice = [f"That was SGLang. Leave it working room with a lower {memory_share}, or raise gpus.per_engine."]
+    elif process.endswith(".init"):
+        advice = ["That was the trainer, as it loaded. Spread it with a higher parallel.tp, parallel.pp or gpus.train."]
+    else:
+        advice = [
+            f"That was the trainer. Lower parallel.tokens_per_gpu (now {recipe.parallel.tokens_per_gpu}). If the "
+            "longest completion no longer fits in that, raise parallel.cp or parallel.tp, or lower rollout.max_tokens."
+        ]
+    if recipe.gpus.colocate and not _is_sglang(process):
+        advice.append(f"SGLang shares these GPUs, so a lower {memory_share} helps too.")
+    if recipe.uses_reward_model and isinstance(gpu := recipe.gpus.reward, int) and gpu < recipe.gpus.total:
+        advice.append(f"If it was GPU {gpu}, move the reward model off it, with gpus.reward or CODERM_URL.")
+    return " ".join(advice)
 
 
 def _host_memory_advice(recipe: Recipe, process: str) -> str:
-    smaller = {
-        "slime": "Offloading and a reference model keep copies there: try gpus.colocate=false or train.kl_coef=0.",
-        "local": "Or lower local.micro_batch and local.generation_batch, or set local.lora_rank.",
-        "es": "Or lower es.workers and es.batch.",
-    }
-    return (
+    is_slime = recipe.engine == "slime"
+    advice = {
         "Give the job more (slurm.memory, or docker run --memory), or lower sandbox.workers, each of which may take "
-        f"sandbox.memory_mb ({recipe.sandbox.memory_mb}). {smaller[recipe.engine]}"
-    )
+        f"sandbox.memory_mb ({recipe.sandbox.memory_mb}).": True,
+        "With gpus.colocate the trainer waits there: give SGLang GPUs of its own.": is_slime and recipe.gpus.colocate,
+        "A reference model waits there, unless train.kl_coef is 0.": is_slime and recipe.train.kl_coef > 0,
+        "Or lower local.micro_batch and local.generation_batch, or set local.lora_rank.": recipe.engine == "local",
+        "Or lower es.workers and es.batch.": recipe.engine == "es",
+    }
+    return " ".join(sentence for sentence, applies in advice.items() if applies)
 
 
 def _timeout_advice(recipe: Recipe, process: str) -> str:
@@ -99,7 +107,8 @@ CAUSES = (
     Cause(
         "A GPU ran out of memory.",
         rf"torch\.(cuda\.)?OutOfMemoryError|{EXCEPTION}.*(CUDA|[Cc]uda|CUBLAS).*(out of memory|ALLOC_FAILED)"
-        r"|CUDA out of memory|Cuda failure.*out of memory",
+        r"|CUDA out of memory|Cuda failure.*out of memory|Failed to CUDA calloc"
+        r"|\[torch_memory_saver\.cpp\] (CUresult|cudaError) error:? +(result=)?2\b",  # It exits, and raises nothing.
         _gpu_memory_advice,
     ),
     Cause(
@@ -108,6 +117,11 @@ CAUSES = (
         lambda *_: "Raise gpus.memory_share or gpus.per_engine.",
     ),
     HOST_MEMORY,
+    Cause(
+        "Shared memory is full.",
+        r".*(/dev/shm|</torch_|shared memory segment).*No space left on device",
+        lambda *_: "Start the container with --ipc=host, or a larger --shm-size.",
+    ),
     Cause(
         "A disk is full.",
         rf"{EXCEPTION}.*(No space left on device|Disk quota exceeded)",
@@ -151,6 +165,11 @@ def diagnose(recipe: Recipe, log: Path, offsets: Sequence[int], known: Cause | N
     )
 
 
+def kinds_of_line(log: Path, offset: int) -> set[str]:
+    """Its lines without their times, counts and ids, so that a loop's messages are all one."""
+    return {re.sub(r"\w*\d\w*|\W", "", line) for line in _plain_lines(log, offset)}
+
+
 def log_ending(log: Path, offset: int) -> str:
     lines = last_lines(log, LINES_SHOWN, offset)
     return "\n".join([f"The end of {log}:", *map(_shown, lines)]) if lines else f"{log} has nothing more."
@@ -161,9 +180,10 @@ def last_lines(log: Path, count: int, offset: int = 0) -> list[str]:
 
 
 def kills_for_memory() -> int:
-    """How many processes the kernel has killed for memory. It leaves no word in their logs."""
+    """How many of our container's or job's processes the kernel has killed for memory. Their logs never say."""
     try:
-        count = re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE)
+        group = Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip()
+        count = re.search(r"^oom_kill (\d+)", Path("/sys/fs/cgroup", group, "memory.events").read_text(), re.MULTILINE)
     except OSError:
         return 0
     return int(count[1]) if count else 0
@@ -220,8 +240,8 @@ def _traceback_of(lines: Sequence[Line], at: int) -> list[str]:
 
 
 def _process_of(lines: Sequence[Line], at: int) -> str:
-    """An actor's exception is printed by the driver, which names the actor."""
-    actors = re.findall(r"ray::(\w+)\.", "\n".join(_traceback_of(lines, at)))
+    """An actor's exception is printed by the driver, which names the actor and its method."""
+    actors = re.findall(r"ray::(\w+\.\w+)", "\n".join(_traceback_of(lines, at)))
     return str(actors[-1]) if actors else lines[at].process
 
 

@@ -3,6 +3,8 @@
 import contextlib
 import os
 import re
+import shutil
+from pathlib import Path
 
 import psutil
 
@@ -16,6 +18,7 @@ from rl_train_slime.models.source import ModelSource
 from rl_train_slime.recipes import Recipe
 
 GB = 10**9
+SHARED_MEMORY = Path("/dev/shm")
 WITHOUT_GPUS = (
     "Add --rehearse to try this launch on the CPU, or run `bash scripts/quickstart.sh` to train a small model."
 )
@@ -80,6 +83,15 @@ def open_file_problems(recipe: Recipe, held_out_rows: int) -> list[str]:
         f"The run needs {needed} open files, and the hard limit here is {limit}. Raise it, as with docker run "
         "--ulimit nofile=65536, or evaluate on fewer rows."
     ]
+
+
+def shared_memory_notes(recipe: Recipe) -> list[str]:
+    """No refusal, since how much NCCL needs depends on how the GPUs are linked."""
+    if not engine_of(recipe).needs_gpus or not SHARED_MEMORY.is_dir():
+        return []
+    size = shutil.disk_usage(SHARED_MEMORY).total
+    advice = "NCCL and Ray may run out of it. Start the container with --ipc=host."
+    return [f"Warning: {SHARED_MEMORY} has only {size >> 20} MiB. {advice}"] if size < GB else []
 
 
 def parameter_count(model: ModelSource) -> int:

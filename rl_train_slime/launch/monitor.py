@@ -12,7 +12,8 @@ from rl_train_slime.engines.activity import Activity, evaluation_is_owed, noted_
 from rl_train_slime.engines.step_line import step_line
 from rl_train_slime.errors import UserError
 from rl_train_slime.evaluation.gaming import describe_last
-from rl_train_slime.launch.diagnosis import kills_for_memory
+from rl_train_slime.files import folder_bytes
+from rl_train_slime.launch.diagnosis import kills_for_memory, kinds_of_line
 from rl_train_slime.launch.engine_table import engine_of
 from rl_train_slime.launch.planning import saves
 from rl_train_slime.progress import duration
@@ -50,6 +51,7 @@ class Monitor:
         self.log_offsets = deque([self._log_size], maxlen=RECENT_STAGES)
         """Where train.log ended as each of the latest stages began."""
         self._kills = kills_for_memory()
+        self._logged: set[str] = set()
 
     @property
     def saw_a_kill_for_memory(self) -> bool:
@@ -72,7 +74,7 @@ class Monitor:
                 self._kills = kills_for_memory()
                 self._begin(activity)
                 self._waited, self._scanned_at, self._stored = 0.0, 0.0, None
-            elif (log_size != self._log_size and self._is_starting()) or self._has_stored_more():
+            elif (log_size != self._log_size and self._has_logged_progress()) or self._has_stored_more():
                 self._waited = self._scanned_at = 0.0
             self._log_size = log_size
 
@@ -151,13 +153,21 @@ class Monitor:
     def _is_starting(self) -> bool:
         return self.activity.kind in START_UP or not self._rows
 
+    def _has_logged_progress(self) -> bool:
+        """Only until there is a step to go by. slime also logs while it waits for ever, but always the same lines."""
+        if not self._is_starting():
+            return False
+        new = kinds_of_line(self._run.log_file, self._log_size) - self._logged
+        self._logged |= new
+        return bool(new) or self.activity.kind == "evaluating"
+
     def _has_stored_more(self) -> bool:
         """A slow disk can take far longer over a checkpoint than any step takes."""
         if self._waited - self._scanned_at < self.stall_seconds() / SCANS_PER_STALL:
             return False
         folders = (path for path in self._run.path.iterdir() if path.is_dir() and path.name != "wandb")
         before, self._scanned_at = self._stored, self._waited
-        self._stored = sum(_size(file) for folder in folders for file in folder.rglob("*"))
+        self._stored = sum(map(folder_bytes, folders))
         return before not in (None, self._stored)
 
     def stall_seconds(self) -> float:

@@ -62,7 +62,9 @@ def preflight(recipe: Recipe) -> Checked:
     with noted_in(problems):
         problems += reward_server_checks.problems(recipe, model)
     refuse_if_any(HEADING, problems)
-    return Checked(recipe, model, data, notes + engine.installation_notes())
+    return Checked(
+        recipe, model, data, notes + engine.installation_notes() + machine_checks.shared_memory_notes(recipe)
+    )
 
 
 def reward_problems(recipe: Recipe) -> list[str]:

@@ -32,9 +32,9 @@ def traceback_of(error):
     )
 
 
-def raised_in(actor, error):
+def raised_in(actor, error, method="train"):
     """As the driver prints an exception from an actor's method."""
-    wrapper = f"ray.exceptions.RayTaskError(X): \x1b[36mray::{actor}.run()\x1b[39m (pid=71, ip=127.0.0.1)"
+    wrapper = f"ray.exceptions.RayTaskError(X): \x1b[36mray::{actor}.{method}()\x1b[39m (pid=71, ip=127.0.0.1)"
     return traceback_of(wrapper) + traceback_of(error).partition("\n")[2]
 
 
@@ -55,6 +55,19 @@ def explain(log, launch="glm4-kodcode", earlier="", known=None, name="train.log"
             "was SGLang|lower gpus.memory_share",
         ),
         (traceback_of(GPU_MEMORY).replace("\n", "\n[rank1]: "), "quickstart", "A GPU|local.micro_batch"),
+        (raised_in("MegatronTrainRayActor", GPU_MEMORY, "init"), "glm4-kodcode", "as it loaded|gpus.train"),
+        (
+            printed_by(
+                "MegatronTrainRayActor", "[torch_memory_saver.cpp] CUresult error: 2 (out of memory) func=resume"
+            ),
+            "qwen3-oci reward=coderm",
+            "A GPU|gpus.memory_share|GPU 7, move the reward model",
+        ),
+        (
+            raised_in("A", "RuntimeError: unable to write to file </torch_1_2>: No space left on device (28)"),
+            "glm4-kodcode",
+            "Shared memory|--ipc=host",
+        ),
         (raised_in("Worker", GPU_MEMORY), "countdown-es", "A GPU|es.batch"),
         (
             printed_by(
@@ -129,6 +142,8 @@ def test_a_completion_that_quotes_an_error_is_no_evidence():
 
 def test_evidence_from_outside_the_log():
     assert "host's memory" in explain(RAYS_LAST, known=HOST_MEMORY)
+    assert "gpus.colocate" in explain("", "qwen3-oci", known=HOST_MEMORY)
+    assert "gpus.colocate" not in explain("", known=HOST_MEMORY)
     assert "engine died" in explain("Decode batch", known=DEAD_ENGINE, name="sglang.log")
     assert "That was SGLang" in explain(GPU_MEMORY, known=DEAD_ENGINE, name="sglang.log")
     assert "gpus.reward" in explain(GPU_MEMORY, name="coderm.log")

@@ -44,10 +44,10 @@ def take_step(step, seconds=10):
     RUN.add_metrics({"step": step, "reward": 0.5, "seconds": seconds, "rollout_seconds": seconds})
 
 
-def grow(file):
+def grow(file, text="x"):
     file.parent.mkdir(parents=True, exist_ok=True)
     with file.open("a") as stream:
-        stream.write("x")
+        stream.write(text)
 
 
 def test_the_console_has_the_stages_and_a_line_a_step(watch, capsys):
@@ -105,7 +105,11 @@ def test_a_stall_says_where_it_waited(watch, cause, message):
 
 def test_a_slow_start_save_or_evaluation_or_a_suspended_job_is_no_stall(watch):
     wait = watch("train.save_every=1", "eval.samples=64")
-    wait(5000, meanwhile=lambda: grow(RUN.log_file))
+    for line in ("Loading shards\n", "Capturing graphs\n"):
+        grow(RUN.log_file, line)
+        wait(3000)
+    Activity("evaluating").note(RUN)
+    wait(5000, meanwhile=lambda: grow(RUN.log_file, "Decode batch\n"))
     take_step(1)
     wait(3000, meanwhile=lambda: grow(RUN.checkpoints / "iter_0000000/__0_0.distcp"))
     wait(9000, tick=9000)
@@ -119,6 +123,12 @@ def test_a_silent_start_stalls_on_gpus_but_never_on_an_engine_that_may_be_on_a_c
     watch(recipe="quickstart")(10_000)
     with pytest.raises(Stalled, match="no progress for 1 h while starting"):
         watch()(4000)
+
+
+def test_a_start_that_only_repeats_itself_stalls(watch):
+    seconds = iter(range(10_000))
+    with pytest.raises(Stalled, match="while starting"):
+        watch()(4000, meanwhile=lambda: grow(RUN.log_file, f"Waiting for placement group ({next(seconds)}s)\n"))
 
 
 def test_a_stalled_trainer_is_stopped_and_restarted_and_its_output_stays_in_the_log(capfd, monkeypatch):

@@ -10,6 +10,7 @@ from support import GLM4, read_jsonl, write_megatron_checkpoint, write_model
 from rl_train_slime.data.rows import read_rows
 from rl_train_slime.engines.machine import gpu_count
 from rl_train_slime.errors import UserError
+from rl_train_slime.launch.machine_checks import shared_memory_notes
 from rl_train_slime.launch.preflight import preflight
 from rl_train_slime.launch.resume import locked, resume_step
 from rl_train_slime.recipes import load_recipe
@@ -65,6 +66,12 @@ def test_a_hard_limit_on_open_files_that_an_evaluation_would_pass(monkeypatch, l
     with pytest.raises(UserError) as refusal:
         preflight(load_recipe("glm4-kodcode", ["data.eval=bundled:eval", f"eval.samples={samples}"]))
     assert ("needs 1316 open files" in str(refusal.value)) == is_refused == ("open files" in str(refusal.value))
+
+
+@pytest.mark.parametrize(("size", "notes"), [(64 << 20, 1), (16 << 30, 0)])
+def test_dockers_default_shared_memory_gets_a_warning(monkeypatch, size, notes):
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(total=size))
+    assert len(shared_memory_notes(load_recipe("glm4-kodcode"))) == notes
 
 
 def test_an_unpatched_megatron(tmp_path, monkeypatch):

@@ -85,6 +85,17 @@ def test_a_refused_launch_still_writes_its_report(capsys):
     assert "slime is not at" in Path("r/smoke-report.txt").read_text()
 
 
+@pytest.mark.parametrize(
+    ("error", "status", "words"), [(KeyError("x"), 1, "KeyError"), (KeyboardInterrupt, 130, "inter")]
+)
+def test_so_does_a_fault_of_ours_or_ctrl_c(error, status, words):
+    def prepare(short):
+        raise error
+
+    assert smoke_run(load_recipe("glm4-kodcode", ["run.dir=r"]), prepare) == status
+    assert words in Path("r/smoke-report.txt").read_text()
+
+
 def test_a_real_runs_folder_is_left_alone():
     RunDir(Path("r")).write_recipe(recipe := load_recipe("glm4-kodcode", ["run.dir=r"]))
     with pytest.raises(UserError, match="already holds a run"):
@@ -102,8 +113,8 @@ def test_each_visible_gpus_peak_is_kept_and_memory_left_in_use_is_seen(monkeypat
     watch.sample()
     assert [line.split() for line in watch.describe()[1:-1]] == [["GPU", "1", "70.0", "of", "80.0", "GiB"]]
     with pytest.raises(UserError, match="GPU 1 still had memory in use"):
-        watch.require_freed()
-    assert "freed" in watch.require_freed()
+        watch.require_freed(1)
+    assert "freed" in watch.require_freed(1)
 
 
 def test_the_projection_adds_up_steps_saves_and_evaluations():

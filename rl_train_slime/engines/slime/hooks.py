@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from rl_train_slime.engines.activity import end_activity
 from rl_train_slime.engines.faults import FaultTally
 from rl_train_slime.engines.grading import grader_for
 from rl_train_slime.engines.rollouts import rollout_metrics
@@ -131,6 +132,7 @@ def record_rollout(rollout_id: int, args: Any, samples: list[Any], extra_metrics
         write_json(this_run().pending_file(step), row | {trainer_hooks.GENERATED_TOKENS: tokens})
     else:
         this_run().add_metrics(row)
+    end_activity(this_run())
     return False  # slime still logs its own figures.
 
 
@@ -151,9 +153,11 @@ def record_evaluation(rollout_id: int, args: Any, data: dict[str, Any], extra_me
     verdicts = rewarded = [verdict_of(sample) for sample in samples]
     if recipe.eval_reward != recipe.reward:
         verdicts = []
+        this_run().slow_grading_file.touch()
         for verdict in _grader(recipe.eval_reward).stream(map(answer_of, samples)):
             _count([verdict], args, trained_on=False)
             verdicts.append(verdict)
+        this_run().slow_grading_file.unlink(missing_ok=True)
     result = evaluate(step, verdicts, [str(sample.metadata.get("family", sample.prompt)) for sample in samples])
     if MODEL_REWARD in parts_of(recipe.reward):
         result = with_model_reward(result, verdicts, rewarded)
@@ -165,4 +169,5 @@ def record_evaluation(rollout_id: int, args: Any, data: dict[str, Any], extra_me
         # slime plots the mean reward of each entry, so this one puts the pass rate beside the training reward.
         passes = [result.pass_rate if each.reward is None else float(each.status is Status.PASSED) for each in verdicts]
         data[PASS_RATE_NAME] = {"rewards": passes}
+    end_activity(this_run())
     return exclusion.log_evaluation(rollout_id, args, data, extra_metrics)

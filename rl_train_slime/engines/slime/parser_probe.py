@@ -79,6 +79,7 @@ def run_imports(script: str) -> None:
 
 def unloadable(parsed: dict[str, Any], loop: str, names: list[str]) -> dict[str, str]:
     """Those that fail to import, each with its reason."""
+    sys.path.append(str(Path.cwd()))  # Ray gives its workers the launch's folder.
     loads = {name: functools.partial(pkgutil.resolve_name, name) for name in names}
     loads[loop] = functools.partial(run_imports, loop)
     if isinstance(source := parsed.get("data_source_path"), str):

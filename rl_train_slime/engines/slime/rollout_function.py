@@ -20,8 +20,8 @@ def generate_rollout(args: Any, rollout_id: int, data_source: Any, evaluation: b
         return _evaluate(args, rollout_id, data_source, step) if evaluation_is_due(this_recipe(), step) else {}
     owed = _owed_evaluation(args, rollout_id, data_source) if hooks.progress.is_first_rollout else {}
     hooks.progress.is_first_rollout = False
-    with Activity("generating", rollout_id + 1).noted(this_run()):
-        output = DEFAULT_ROLLOUT.load()(args, rollout_id, data_source)
+    Activity("generating", rollout_id + 1).note(this_run())  # `record_rollout` ends it.
+    output = DEFAULT_ROLLOUT.load()(args, rollout_id, data_source)
     output.metrics = (output.metrics or {}) | owed
     if this_recipe().train.asynchronous:
         _remember_position(data_source, rollout_id)
@@ -29,8 +29,8 @@ def generate_rollout(args: Any, rollout_id: int, data_source: Any, evaluation: b
 
 
 def _evaluate(args: Any, rollout_id: int, data_source: Any, step: int) -> Any:
-    with Activity("evaluating", step).noted(this_run()):
-        return DEFAULT_ROLLOUT.load()(args, rollout_id, data_source, evaluation=True)
+    Activity("evaluating", step).note(this_run())  # `record_evaluation` ends it.
+    return DEFAULT_ROLLOUT.load()(args, rollout_id, data_source, evaluation=True)
 
 
 def _owed_evaluation(args: Any, step: int, data_source: Any) -> dict[str, float]:

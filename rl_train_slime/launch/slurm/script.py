@@ -15,7 +15,6 @@ from rl_train_slime.launch.slurm.quoting import array, quoted
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.recipes.loader import replace
 from rl_train_slime.runs import smoke_folder
-from rl_train_slime.recipes.loader import replace
 
 HERE = Path(__file__).parent
 WARNING_SECONDS = 120

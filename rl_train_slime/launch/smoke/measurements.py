@@ -1,12 +1,10 @@
 """The memory and the pace of a smoke run, and what they mean for the whole run."""
 
-import contextlib
 import math
 import os
 import shutil
 import threading
 import time
-from pathlib import Path
 from statistics import fmean
 from typing import Self
 
@@ -15,7 +13,7 @@ import psutil
 from rl_train_slime.checkpoints.mending import find_usable_model
 from rl_train_slime.engines.machine import gpu_memory_used, visible_gpus
 from rl_train_slime.errors import UserError
-from rl_train_slime.files import nearest_existing
+from rl_train_slime.files import folder_bytes, nearest_existing
 from rl_train_slime.launch.disk_checks import checkpoints_on_disk
 from rl_train_slime.launch.engine_table import engine_of
 from rl_train_slime.launch.launcher import Launch
@@ -64,18 +62,19 @@ class MemoryWatch:
         while not self._ended.wait(SAMPLE_SECONDS):
             self.sample()
 
-    def require_freed(self) -> str:
-        """A restart needs the memory that the last launch had."""
+    def require_freed(self, used: int) -> str:
+        """A restart needs the memory that the last launch had, on the first `used` GPUs."""
         deadline = time.monotonic() + FREEING_SECONDS
-        while held := self._held_gpus():
+        while held := self._held_gpus(used):
             if time.monotonic() > deadline:
                 raise UserError(f"GPU {', '.join(held)} still had memory in use {FREEING_SECONDS} s after the stop.")
             time.sleep(SAMPLE_SECONDS)
-        return "Its processes ended" + (", and freed their GPU memory." if self._at_start else ".")
+        return "The first launch ended after its save" + (", and freed its GPU memory." if self._at_start else ".")
 
-    def _held_gpus(self) -> list[str]:
+    def _held_gpus(self, used: int) -> list[str]:
         now = self._gpu_memory()
-        return [gpu for gpu, (was, _) in self._at_start.items() if gpu in now and now[gpu][0] > was + LEFT_OVER_BYTES]
+        ours = list(self._at_start.items())[:used]
+        return [gpu for gpu, (was, _) in ours if gpu in now and now[gpu][0] > was + LEFT_OVER_BYTES]
 
     def describe(self) -> list[str]:
         peaks = {f"GPU {gpu}": sizes for gpu, sizes in self._peaks.items()}
@@ -107,21 +106,13 @@ def describe_pace(full: Recipe, launch: Launch, held_out_rows: int, checkpoint_b
     if launch.recipe.is_rehearsal:
         lines.append("  That is the rehearsal's pace, and says nothing of the real model's on GPUs.")
         checkpoint_bytes = parameter_count(find_usable_model(full.model.path)) * engine_of(full).checkpoint_bytes(full)
-    return [*lines, _describe_disk(full, checkpoint_bytes)]
+    return [*lines, _describe_disk(full, run, checkpoint_bytes)]
 
 
-def _describe_disk(full: Recipe, checkpoint_bytes: int) -> str:
+def _describe_disk(full: Recipe, smoke: RunDir, checkpoint_bytes: int) -> str:
     count, folder = checkpoints_on_disk(full), nearest_existing(full.run_dir)
-    needed, free = count * checkpoint_bytes, shutil.disk_usage(folder).free
+    needed, free = count * checkpoint_bytes, shutil.disk_usage(folder).free + folder_bytes(smoke.path)
     return (
         f"Projected disk: {needed / GB:.0f} GB, for {count} checkpoint(s) of {checkpoint_bytes / GB:.3g} GB. {folder} "
-        f"has {free / GB:.0f} GB free{', which is too little' if needed > free else ''}."
+        f"has {free / GB:.0f} GB free without the smoke run{', which is too little' if needed > free else ''}."
     )
-
-
-def folder_bytes(path: Path) -> int:
-    total = 0
-    for file in (path, *path.rglob("*")):
-        with contextlib.suppress(FileNotFoundError):
-            total += file.stat().st_size if file.is_file() else 0
-    return total

@@ -2,7 +2,9 @@
 
 import contextlib
 import random
+import signal
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import replace as with_fields
 from pathlib import Path
@@ -12,10 +14,12 @@ from rich.filesize import decimal
 from rl_train_slime.checkpoints.export import export_model
 from rl_train_slime.engines.saves import last_whole
 from rl_train_slime.errors import UserError
+from rl_train_slime.files import folder_bytes
+from rl_train_slime.launch.engine_table import engine_of
 from rl_train_slime.launch.launcher import Launch
 from rl_train_slime.launch.planning import plan_problems, saves
 from rl_train_slime.launch.smoke.bug_report import write_bug_report
-from rl_train_slime.launch.smoke.measurements import MemoryWatch, describe_pace, folder_bytes
+from rl_train_slime.launch.smoke.measurements import MemoryWatch, describe_pace
 from rl_train_slime.launch.soundness import check_soundness
 from rl_train_slime.launch.supervision import STOP_STATUSES
 from rl_train_slime.progress import duration
@@ -46,7 +50,7 @@ def smoke_run(recipe: Recipe, prepare: Prepare, *, verbose: bool = False) -> int
             trial.passed["check"] = "The preflight found no problem."
         if trial.launch:
             with MemoryWatch(uses_gpus=not trial.launch.recipe.is_rehearsal) as trial.memory:
-                trial.go_through(trial.launch)
+                trial.go_through(trial.launch, trial.memory)
     verdict = trial.describe()
     report = write_bug_report(trial.run, short, verdict)
     print(f"\n{verdict}\nFor a bug report, attach {report}. It has the versions, the plan and the logs' ends.")
@@ -97,8 +101,12 @@ class Trial:
             yield
         except (UserError, OSError) as error:
             self.failed[name] = str(error)
+        except KeyboardInterrupt:
+            self.failed[name], self.status = "It was interrupted.", 128 + signal.SIGINT
+        except Exception:  # A fault of ours is what the bug report is for.
+            self.failed[name] = traceback.format_exc().strip()
 
-    def go_through(self, launch: Launch) -> None:
+    def go_through(self, launch: Launch, memory: MemoryWatch) -> None:
         first = with_fields(launch, recipe=replace(launch.recipe, {"train.steps": STOP_AFTER}))
         with self.stage("start"):
             self.status = first.train(verbose=self._verbose, summarise=False)
@@ -106,7 +114,9 @@ class Trial:
         if self.failed:
             return
         with self.stage("stop"):
-            self.passed["stop"] = self.memory.require_freed() if self.memory else ""
+            self.passed["stop"] = memory.require_freed(engine_of(launch.recipe).gpus_per_node(launch.recipe))
+        if self.status:
+            return
         with self.stage("resume"):
             self.passed["resume"] = self._resume(launch)
         if self.status in STOP_STATUSES:

@@ -3,6 +3,7 @@
 import json
 import os
 import pkgutil
+from pathlib import Path
 
 import pytest
 from support import run, succeeded, write_model
@@ -81,8 +82,10 @@ def test_an_ignored_flag_is_seen_and_the_recorded_table_is_true():
 
 
 def test_a_hook_that_would_fail_to_load_on_the_gpus_is_refused():
-    [problem] = parse("glm4-kodcode", ["slime.custom-generate-function-path=json.no_such_function"]).problems
-    assert "could not load json.no_such_function (AttributeError" in problem
+    Path("mine.py").write_text("def keep(): ...")
+    hooks = ["slime.buffer-filter-path=mine.keep", "slime.custom-generate-function-path=mine.no_such_function"]
+    [problem] = parse("glm4-kodcode", hooks).problems
+    assert "could not load mine.no_such_function (AttributeError" in problem
 
 
 def test_slimes_own_validation_is_reported():
