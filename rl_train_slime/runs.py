@@ -164,6 +164,8 @@ class RunDir:
         last_launch = (self.summary_file, self.stop_file, self.activity_file, self.slow_grading_file)
         for file in (*last_launch, *self.path.glob(".rollout-*.json")):
             file.unlink(missing_ok=True)
+        if not step:
+            self.timeline_file.unlink(missing_ok=True)
         for file in (self.metrics_file, self.evaluations_file):
             rows = _read_complete_lines(file)
             kept = [row for row in rows if step and row["step"] <= step]

@@ -236,6 +236,8 @@ def _traceback_of(lines: Sequence[Line], at: int) -> list[str]:
         if not text.startswith(" ") and "ray::" not in text:
             break
         texts.append(text)
+        if "ray::" in text:  # The frames above it are the caller's.
+            break
     return [text for text in reversed(texts) if text.strip(" ^~")]
 
 

@@ -35,7 +35,6 @@ class Launch:
     """A recipe that has passed its checks, with all that running it takes."""
 
     recipe: Recipe
-    model: ModelSource
     data: Mapping[Split, list[Row]]
     plan_for: Callable[[Recipe], Plan]
     """A plan depends on the checkpoints that exist, so it is made at the last moment."""
@@ -66,7 +65,7 @@ def prepare_launch(recipe: Recipe) -> Launch:
         checked = preflight(recipe)  # The first pass saw no weights, and perhaps only a recorded config.json.
     for note in checked.notes:
         print(note, flush=True)
-    return Launch(recipe, model, checked.data, partial(_plan_in, trainer_python(recipe), model))
+    return Launch(recipe, checked.data, partial(_plan_in, trainer_python(recipe), model))
 
 
 def _plan_in(python: str, model: ModelSource, recipe: Recipe) -> Plan:

@@ -129,7 +129,7 @@ def _prepare_slime(recipe: Recipe, full: Recipe) -> Launch:
         if not trained_as_it_is and small.model.converted:
             convert_model(model, Path(small.model.converted), force=True)
     counts = {split: len(rows) for split, rows in data.items()}
-    return Launch(small, model, kept, partial(_plan, model=model, python=python), not needs_network, counts, caveats)
+    return Launch(small, kept, partial(_plan, model=model, python=python), not needs_network, counts, caveats)
 
 
 def _calls_other_servers(recipe: Recipe) -> bool:

@@ -121,7 +121,8 @@ def test_the_first_real_error_is_shown_with_its_frames_and_not_what_followed():
 
 def test_an_actors_exception_is_shown_and_not_rays_wrapper():
     message = explain(raised_in("RolloutManager", "AssertionError: sizes differ"))
-    assert "from RolloutManager" in message
+    assert "from RolloutManager.train" in message
+    assert message.count("model.py") == 1
     assert message.endswith("  AssertionError: sizes differ")
 
 

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-from support import still_running, wait_for, write_megatron_checkpoint
+from support import flags_of, still_running, wait_for, write_megatron_checkpoint
 
 from rl_train_slime.checkpoints.dist_metadata import Metadata, write_metadata
 from rl_train_slime.checkpoints.locations import TRACKER
@@ -209,6 +209,25 @@ def test_a_run_keeps_its_wandb_id_and_another_run_gets_its_own(monkeypatch):
     first = wandb_variables(run, recipe, same_run=False)
     assert first["WANDB_RESUME"] == "allow"
     assert wandb_variables(run, recipe, same_run=True) == first != wandb_variables(run, recipe, same_run=False)
+
+
+@pytest.mark.parametrize(("evaluates", "rollouts"), [(True, ["3"]), (False, ["3", "0"])])
+def test_a_last_step_that_slime_did_not_evaluate_gets_a_launch_of_its_own(monkeypatch, evaluates, rollouts):
+    recipe, planned = load_recipe("glm4-kodcode", ["run.dir=r", "train.steps=3", "eval.every=2"]), []
+
+    def supervise(self, meanwhile):
+        run = RunDir(recipe.run_dir)
+        planned.append(flags_of(json.loads(run.plan_file.read_text())["argv"])["num-rollout"])
+        if not run.metrics():
+            run.add_metrics({"step": 3, "no_signal": 0})
+            write_megatron_checkpoint(run.checkpoints, 2)
+        if evaluates or len(planned) > 1:
+            run.add_evaluation(Evaluation(3, 1, 0, 0, 1, 1, 0))
+        return 0
+
+    monkeypatch.setattr(launcher.Supervision, "run", supervise)
+    assert (launcher.run_plan(recipe, dry_run(recipe), {}), planned) == (0, rollouts)
+    assert json.loads(Path("r/summary.json").read_text())["after"]["step"] == 3
 
 
 class TestRestarts:

@@ -14,7 +14,6 @@ from rl_train_slime.launch.launcher import Launch, prepare_launch
 from rl_train_slime.launch.resume import resume_step
 from rl_train_slime.launch.smoke import measurements
 from rl_train_slime.launch.smoke.stages import STAGES, shortened, smoke_run
-from rl_train_slime.models.source import find_model
 from rl_train_slime.recipes import load_recipe
 from rl_train_slime.recipes.loader import differences, replace, shipped_recipes
 from rl_train_slime.runs import RunDir
@@ -36,7 +35,7 @@ def scripted(code):
     plan = Plan(
         argv=[sys.executable, "-c", PRELUDE + code], env={"HTTPS_PROXY": "http://me:hunter2@proxy"}, run_dir="r"
     )
-    return lambda short: nullcontext(Launch(short, find_model(short.model.path), {}, lambda _: plan))
+    return lambda short: nullcontext(Launch(short, {}, lambda _: plan))
 
 
 @pytest.mark.parametrize("recipe", shipped_recipes(), ids=lambda recipe: recipe.name)
@@ -124,7 +123,7 @@ def test_the_projection_adds_up_steps_saves_and_evaluations():
         folder.add_metrics({"step": step, "seconds": seconds, "rollout_seconds": 10, "train_seconds": 3})
     for activity, seconds in (("starting", 200), ("loading", 100), ("saving", 50), ("starting", 9), ("saving", 70)):
         folder.add_to_timeline(activity, 0, seconds)
-    launch = Launch(replace(full, {"run.dir": "r"}), None, {}, None)
+    launch = Launch(replace(full, {"run.dir": "r"}), {}, None)
     step, hours, parts, disk = measurements.describe_pace(full, launch, 500, 130 * 10**9)
     assert step.startswith("A step takes 14.0 s")
     assert f"{(300 + 1125 * 14 + 11 * 60 + 22 * 8 * 10) / 3600:.1f} hours" in hours

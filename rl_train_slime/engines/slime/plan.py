@@ -33,7 +33,7 @@ def problems(recipe: Recipe, model: ModelSource, table: FlagTable | None = None)
         flags, refused = _flags(recipe, model, table, saved_step(recipe))
     except UserError as error:
         return [*found, str(error)]
-    if "load" in flags and (obstacle := _obstacle_to_resuming(recipe)):
+    if "load" in flags and (obstacle := obstacle_to_resuming(recipe)):
         found.append(f"This run cannot be resumed, because {obstacle}.")
     return found + refused + flag_problems(flags, table)
 
@@ -57,7 +57,7 @@ def _flags(recipe: Recipe, model: ModelSource, table: FlagTable, step: int) -> t
     return merge(ours, recipe, table)
 
 
-def _obstacle_to_resuming(recipe: Recipe) -> str | None:
+def obstacle_to_resuming(recipe: Recipe) -> str | None:
     if recipe.slime.get("no-save-optim"):
         return "slime.no-save-optim leaves the optimizer out of its checkpoints"
     if has_frozen_model(recipe) and not layout.offloads_trainer(recipe) and "custom-megatron-init-path" in recipe.slime:
@@ -92,7 +92,7 @@ def _notes(recipe: Recipe, model: ModelSource, step: int) -> list[str]:
         notes.append(f"Evaluates every {recipe.eval_every} steps, and after the last. {how}.")
     if recipe.parallel.tokens_per_gpu * recipe.parallel.cp <= recipe.rollout.max_tokens:
         notes.append("The longest answers exceed parallel.tokens_per_gpu x parallel.cp, and may run out of memory.")
-    if obstacle := _obstacle_to_resuming(recipe):
+    if obstacle := obstacle_to_resuming(recipe):
         notes.append(f"This run cannot be resumed once it stops, because {obstacle}.")
     if flag := _flag_that_stops_at_a_fault(recipe):
         notes.append(f"With slime.{flag}, one answer that the grader fails on may stop the run. See docs/slime.md.")

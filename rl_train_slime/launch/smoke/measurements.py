@@ -105,6 +105,7 @@ def describe_pace(full: Recipe, launch: Launch, held_out_rows: int, checkpoint_b
     ]
     if launch.recipe.is_rehearsal:
         lines.append("  That is the rehearsal's pace, and says nothing of the real model's on GPUs.")
+    if launch.recipe.is_rehearsal or not checkpoint_bytes:
         checkpoint_bytes = parameter_count(find_usable_model(full.model.path)) * engine_of(full).checkpoint_bytes(full)
     return [*lines, _describe_disk(full, run, checkpoint_bytes)]
 

@@ -13,11 +13,12 @@ from rich.filesize import decimal
 
 from rl_train_slime.checkpoints.export import export_model
 from rl_train_slime.engines.saves import last_whole
+from rl_train_slime.engines.slime.plan import obstacle_to_resuming
 from rl_train_slime.errors import UserError
 from rl_train_slime.files import folder_bytes
 from rl_train_slime.launch.engine_table import engine_of
 from rl_train_slime.launch.launcher import Launch
-from rl_train_slime.launch.planning import plan_problems, saves
+from rl_train_slime.launch.planning import saves
 from rl_train_slime.launch.smoke.bug_report import write_bug_report
 from rl_train_slime.launch.smoke.measurements import MemoryWatch, describe_pace
 from rl_train_slime.launch.soundness import check_soundness
@@ -41,19 +42,16 @@ def smoke_run(recipe: Recipe, prepare: Prepare, *, verbose: bool = False) -> int
     trial = Trial(recipe, RunDir(short.run_dir), verbose)
     if trial.run.recipe_file.exists() and (trial.run.metrics() or not trial.run.read_recipe().is_smoke):
         raise UserError(f"{trial.run.path} already holds a run. Leave run.dir out, or choose a new folder for --smoke.")
-    print(
-        f"A smoke run of {STEPS} steps in {trial.run.path}. It stops after step {STOP_AFTER}, and resumes.", flush=True
-    )
+    print(f"A smoke run in {trial.run.path}: {STOP_AFTER} steps, a stop, and a resume for one more.", flush=True)
     with contextlib.ExitStack() as stack:
         with trial.stage("check"):
-            trial.launch = _with_few_held_out_rows(stack.enter_context(prepare(short)), trial)
-            trial.passed["check"] = "The preflight found no problem."
+            trial.accept(stack.enter_context(prepare(short)))
         if trial.launch:
             with MemoryWatch(uses_gpus=not trial.launch.recipe.is_rehearsal) as trial.memory:
                 trial.go_through(trial.launch, trial.memory)
-    verdict = trial.describe()
+    print("", verdict := trial.describe(), sep="\n")
     report = write_bug_report(trial.run, short, verdict)
-    print(f"\n{verdict}\nFor a bug report, attach {report}. It has the versions, the plan and the logs' ends.")
+    print(f"For a bug report, attach {report}. It has the versions, the plan and the end of each log.")
     return trial.status or int(len(trial.passed) < len(STAGES))
 
 
@@ -75,15 +73,6 @@ def shortened(recipe: Recipe) -> Recipe:
     return replace(recipe, changes)
 
 
-def _with_few_held_out_rows(launch: Launch, trial: "Trial") -> Launch:
-    if not (rows := launch.data.get("eval")):
-        return launch
-    trial.held_out_rows = launch.rows_checked.get("eval", len(rows))
-    return with_fields(
-        launch, data={**launch.data, "eval": random.Random(0).sample(rows, min(HELD_OUT_ROWS, len(rows)))}
-    )
-
-
 class Trial:
     """What became of each stage. One that is neither passed nor failed was not reached."""
 
@@ -93,7 +82,7 @@ class Trial:
         self.failed: dict[str, str] = {}
         self.launch: Launch | None = None
         self.memory: MemoryWatch | None = None
-        self.status = self.held_out_rows = self._checkpoint_bytes = 0
+        self.status = self._held_out_rows = self._checkpoint_bytes = 0
 
     @contextlib.contextmanager
     def stage(self, name: str) -> Iterator[None]:
@@ -105,6 +94,15 @@ class Trial:
             self.failed[name], self.status = "It was interrupted.", 128 + signal.SIGINT
         except Exception:  # A fault of ours is what the bug report is for.
             self.failed[name] = traceback.format_exc().strip()
+
+    def accept(self, launch: Launch) -> None:
+        """Keep a checked launch, with only a few of its held-out rows."""
+        data = dict(launch.data)
+        if rows := data.get("eval"):
+            self._held_out_rows = launch.rows_checked.get("eval", len(rows))
+            data["eval"] = random.Random(0).sample(rows, min(HELD_OUT_ROWS, len(rows)))
+        self.launch = with_fields(launch, data=data)
+        self.passed["check"] = "The preflight found no problem."
 
     def go_through(self, launch: Launch, memory: MemoryWatch) -> None:
         first = with_fields(launch, recipe=replace(launch.recipe, {"train.steps": STOP_AFTER}))
@@ -160,8 +158,8 @@ class Trial:
         return f"The launch ended with status {self.status}. The cause is above, and ends {self.run.log_file.name}."
 
     def _resume(self, launch: Launch) -> str:
-        if problems := plan_problems(launch.recipe, launch.model):
-            raise UserError(" ".join(problems))
+        if launch.recipe.engine == "slime" and (obstacle := obstacle_to_resuming(launch.recipe)):
+            raise UserError(f"The run cannot be resumed, because {obstacle}.")
         before, started = self.run.metrics(), time.monotonic()
         self.status = launch.train(verbose=self._verbose, summarise=False)
         if self.status:
@@ -177,9 +175,9 @@ class Trial:
         if self.memory:
             lines += self.memory.describe()
         if self.launch and "train" in self.passed:
-            lines += describe_pace(self.full, self.launch, self.held_out_rows, self._checkpoint_bytes)
+            lines += describe_pace(self.full, self.launch, self._held_out_rows, self._checkpoint_bytes)
             lines += self.launch.caveats
-            lines.append(f"Delete {self.run.path} to free its {decimal(folder_bytes(self.run.path))}.")
+            lines.append(f"The smoke run's {decimal(folder_bytes(self.run.path))} in {self.run.path} are not needed.")
         heading = "The smoke run passed." if len(self.passed) == len(STAGES) else "The smoke run FAILED."
         return "\n".join([heading, *lines])
 
