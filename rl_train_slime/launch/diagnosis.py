@@ -18,7 +18,7 @@ COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 # Ray's name for the process, then torch's rank and SGLang's time.
 PREFIXES = re.compile(r"(?:\((?P<process>[\w.]+(?: pid=\d+[^)]*)?)\) )?(?:\[rank\d+\]: ?)?(?:\[\d{4}-[^\]]*\] )?")
 EXCEPTION = r"(?:\w+\.)*\w*(?:Error|Exception|Fault|Timeout)\b"
-TRACEBACK = re.compile(r"Traceback \(most recent call last\)|Fatal Python error")
+TRACEBACK = re.compile(r"Traceback \(most recent call last\)|Fatal Python error|^ray::")
 CRASH = re.compile(r"Fatal Python error|\*\*\* SIG(?!TERM|INT)[A-Z]+ received|terminate called after throwing")
 CONSEQUENCE = re.compile(
     r"ray\.exceptions\.|torch\.distributed\.elastic\.|.*(Connection (closed|reset) by peer|remote process exited)"
@@ -96,7 +96,8 @@ DEAD_ENGINE = Cause(
     r"Received sigquit from a child|SIGQUIT received|Subprocess \w+ \(pid=\d+\) crashed"
     r"|Exception: Server process terminated|\s*class_name: SGLangEngine"
     r"|httpx\.HTTPStatusError: Server error .*/generate"
-    r"|requests\.exceptions\.ConnectionError: .*url: /\w*(generat|weights|flush_cache|memory_occupation)",
+    # An engine's actor calls nothing but its own server and the router.
+    r"|ray\.exceptions\.RayTaskError\(ConnectionError\): ray::SGLangEngine\.",
     lambda *_: (
         "Most die for lack of memory, so lower gpus.memory_share. To go on from the last checkpoint when one does, "
         "set run.restarts."
@@ -233,11 +234,10 @@ def _traceback_of(lines: Sequence[Line], at: int) -> list[str]:
     )
     texts = [lines[at].text]
     for text in earlier:
-        if not text.startswith(" ") and "ray::" not in text:
+        # The frames above an actor's name are its caller's.
+        if "ray::" in texts[-1] or not (text.startswith(" ") or "ray::" in text):
             break
         texts.append(text)
-        if "ray::" in text:  # The frames above it are the caller's.
-            break
     return [text for text in reversed(texts) if text.strip(" ^~")]
 
 

@@ -94,6 +94,11 @@ def explain(log, launch="glm4-kodcode", earlier="", known=None, name="train.log"
             "glm4-kodcode",
             "engine died",
         ),
+        (
+            raised_in("SGLangEngine", "ConnectionResetError: [Errno 104]").replace("(X)", "(ConnectionError)"),
+            "glm4-kodcode",
+            "engine died|from SGLangEngine|run.restarts",
+        ),
         (raised_in("A", "OSError: [Errno 28] No space left on device"), "glm4-kodcode", "disk|keep_checkpoints"),
         (raised_in("A", "OSError: [Errno 24] Too many open files"), "glm4-kodcode", "open files|nofile"),
     ],
