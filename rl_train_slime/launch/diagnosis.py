@@ -23,6 +23,7 @@ CRASH = re.compile(r"Fatal Python error|\*\*\* SIG(?!TERM|INT)[A-Z]+ received|te
 CONSEQUENCE = re.compile(
     r"ray\.exceptions\.|torch\.distributed\.elastic\.|.*(Connection (closed|reset) by peer|remote process exited)"
 )
+ACTOR_FACTS = re.compile(r"\t(class_name|pid|ip): ")
 # slime logs prompts and completions, whose text is no evidence.
 QUOTES_A_SAMPLE = re.compile(r"First rollout sample:|Finish rollout:|example data:|The grader failed on")
 
@@ -254,7 +255,10 @@ def _is_sglang(process: str) -> bool:
 def _quote(log: Path, lines: Sequence[Line], at: int) -> str:
     process = _process_of(lines, at)
     source = "" if process == log.stem else f", from {process}"
-    return "\n".join([f"The first error in {log}{source}:", *map(_shown, _traceback_of(lines, at)[-LINES_SHOWN:])])
+    texts = _traceback_of(lines, at)[-LINES_SHOWN:]
+    if lines[at].text.startswith("ray.exceptions.ActorDiedError"):  # Its frames are Ray's, and the actor is named next.
+        texts = [lines[at].text, *(line.text for line in lines[at:][:LINES_SHOWN] if ACTOR_FACTS.match(line.text))]
+    return "\n".join([f"The first error in {log}{source}:", *map(_shown, texts)])
 
 
 def _shown(text: str) -> str:

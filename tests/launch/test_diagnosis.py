@@ -143,6 +143,7 @@ def test_a_completion_that_quotes_an_error_is_no_evidence():
     )
     assert explain(sample) is None
     assert "ActorDiedError" in (message := explain(sample + RAYS_LAST))
+    assert "class_name: MegatronTrainRayActor" in message
     assert "memory" not in message
 
 
