@@ -136,7 +136,8 @@ def assert_rewarded_by_the_real_server(output, rows):
     slimes_means = [float(mean) for mean in re.findall(r"'eval/held_out': (-?[\d.]+)", output)]
     answers, scored, mean = (evaluations[-1][key] for key in ("answers", "model_scored", "model_reward"))
     assert slimes_means[-1] * answers == pytest.approx(mean * scored - 4 * (answers - scored))
-    assert all(each["pass_rate"] == 0 < each["answered"] for each in evaluations)
+    assert all(each["pass_rate"] == 0 for each in evaluations)
+    assert any(each["answered"] for each in evaluations)  # One evaluation's eight may all be excuses, by chance.
     assert "'eval/held_out_pass_rate': 0.0" in output
 
 
