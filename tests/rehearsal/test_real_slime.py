@@ -180,5 +180,5 @@ def test_answers_that_the_grader_fails_on_are_left_out(rehearse, tmp_path, monke
     slimes_means = [float(mean) for mean in re.findall(r"'rollout/raw_reward': ([\d.]+)", output)]
     assert slimes_means == pytest.approx([row["reward"] for row in rows])
     assert "the judge is away" in output
-    assert all(row["kl"] >= 0 for row in rows)
+    assert [row["kl"] for row in rows] == pytest.approx([0, 0], abs=1e-3)  # One small step from the reference.
     assert all(result["errors"] and result["pass_rate"] == 1 for result in read_jsonl("r/evaluations.jsonl"))
