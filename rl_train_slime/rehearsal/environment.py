@@ -4,6 +4,7 @@ import os
 import sys
 from pathlib import Path
 
+from rl_train_slime.engines.loopback import LOOPBACK
 from rl_train_slime.errors import UserError
 from rl_train_slime.launch.environments import environment_python, package_path
 
@@ -17,7 +18,6 @@ WITHOUT_DEPENDENCIES = [
     "triton==3.9.0",
     "xgrammar==0.2.1",
 ]
-LOOPBACK = "127.0.0.1"
 
 
 def rehearsal_python() -> str:

@@ -6,17 +6,16 @@ import secrets
 import subprocess
 import sys
 
+from rl_train_slime.engines.loopback import LOOPBACK
 from rl_train_slime.engines.plan import Plan, TwoNodeCluster
 from rl_train_slime.engines.slime.cluster import head_arguments, own_dashboard, worker_arguments
-from rl_train_slime.engines.slime.layout import ADDRESS_VARIABLES
+from rl_train_slime.engines.slime.layout import ADDRESS_VARIABLES, EXTERNAL_ENGINES
 from rl_train_slime.launch import ray_node, two_nodes
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.recipes.loader import replace
-from rl_train_slime.rehearsal.environment import LOOPBACK
 from rl_train_slime.rewards.addresses import TOKEN_VARIABLE
 
 NODES = 2
-ENGINE_FLAG = "rollout-external-engine-addrs"
 
 
 def obstacle(*, needs_network: bool) -> str | None:
@@ -33,7 +32,7 @@ def spread(small: Recipe) -> Recipe:
     changes = {
         "gpus.nodes": NODES,
         "gpus.train": max(NODES, small.gpus.train),
-        f"slime.{ENGINE_FLAG}": str(small.slime[ENGINE_FLAG]).replace(LOOPBACK, two_nodes.HEAD_ADDRESS),
+        f"slime.{EXTERNAL_ENGINES}": str(small.slime[EXTERNAL_ENGINES]).replace(LOOPBACK, two_nodes.HEAD_ADDRESS),
         "env.GLOO_SOCKET_IFNAME": two_nodes.INTERFACE,
         "env.RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",
     }

@@ -12,10 +12,12 @@ from unittest import mock
 from rl_train_slime.checkpoints.convert import convert_model
 from rl_train_slime.checkpoints.mending import fetch_usable_model, find_usable_model
 from rl_train_slime.data.rows import Row, read_rows
+from rl_train_slime.engines.loopback import LOOPBACK
 from rl_train_slime.engines.machine import free_ports
 from rl_train_slime.engines.plan import Plan, Service
 from rl_train_slime.engines.slime.checkpoints import converted_checkpoint
 from rl_train_slime.engines.slime.compatibility import compatibility_problems, version_notes
+from rl_train_slime.engines.slime.layout import EXTERNAL_ENGINES
 from rl_train_slime.errors import refuse_if_any
 from rl_train_slime.launch import reward_server
 from rl_train_slime.launch.data_checks import audit_data, read_data
@@ -33,7 +35,7 @@ from rl_train_slime.models.source import ModelSource, fetch_model, find_model
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.recipes.loader import differences, replace, shipped_recipes
 from rl_train_slime.rehearsal import judge, nodes, settings, stand_in
-from rl_train_slime.rehearsal.environment import LOOPBACK, rehearsal_python
+from rl_train_slime.rehearsal.environment import rehearsal_python
 from rl_train_slime.rewards.addresses import CODERM_VARIABLE, JUDGE_VARIABLE, judge_url
 from rl_train_slime.rewards.catalogue import JUDGED_REWARD, MODEL_REWARD, server_urls
 from rl_train_slime.runs import RunDir, Split
@@ -210,7 +212,7 @@ def _with_judge(small: Recipe, plan: Plan) -> Plan:
 
 def _with_sglang(plan: Plan, small: Recipe, model: ModelSource) -> Plan:
     """slime can only start engines on GPUs, so the rehearsal starts one itself and has slime connect to it."""
-    address = str(small.slime["rollout-external-engine-addrs"])
+    address = str(small.slime[EXTERNAL_ENGINES])
     host, _, port = address.partition(":")
     server = [
         plan.argv[0],

@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from rl_train_slime.data.locations import elsewhere
+from rl_train_slime.engines.loopback import LOOPBACK
 from rl_train_slime.engines.machine import free_ports
-from rl_train_slime.engines.slime.layout import ADDRESS_VARIABLES, node_problems
+from rl_train_slime.engines.slime.layout import ADDRESS_VARIABLES, EXTERNAL_ENGINES, node_problems
 from rl_train_slime.models.architecture import Architecture
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.recipes.loader import replace
 from rl_train_slime.recipes.schema import REHEARSAL_SUFFIX
-from rl_train_slime.rehearsal.environment import LOOPBACK, cpu_variables
+from rl_train_slime.rehearsal.environment import cpu_variables
 from rl_train_slime.runs import unused_folder
 
 MAX_STEPS = 3
@@ -97,7 +98,7 @@ def slime_on_cpu(recipe: Recipe) -> Recipe:
     tp, pp = min(recipe.parallel.tp, MAX_RANKS_A_SPLIT), min(recipe.parallel.pp, MAX_RANKS_A_SPLIT)
     ray_port, dashboard_port, engine_port = free_ports(3)
     flags = {name: value for name, value in recipe.slime.items() if not name.startswith(GPU_ONLY_FLAGS)} | CPU_FLAGS
-    flags["rollout-external-engine-addrs"] = f"{LOOPBACK}:{engine_port}"
+    flags[EXTERNAL_ENGINES] = f"{LOOPBACK}:{engine_port}"
     flags["update-weight-disk-dir"] = str(recipe.run_dir / "weight-sync")
     if "save-hf" in flags:
         flags["save-hf"] = str(recipe.run_dir / "hf" / "{rollout_id}")  # Never over the real run's exports.

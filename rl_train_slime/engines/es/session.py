@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 
+from rl_train_slime.engines.activity import evaluation_is_owed
 from rl_train_slime.engines.es import saves
 from rl_train_slime.engines.es.draws import member_seeds
 from rl_train_slime.engines.es.fitness import standardised
@@ -82,8 +83,7 @@ class Session:
 
     def _evaluate_if_due(self, step: int) -> None:
         recipe, run = self._recipe, self._run
-        is_due = recipe.data.eval and (step % recipe.eval_every == 0 or step == recipe.steps)
-        if not is_due or any(result.step == step for result in run.evaluations()):
+        if not evaluation_is_owed(recipe, run, step):
             return
         rows = run.rows("eval")
         print(f"Evaluating on {len(rows)} held-out problems...")
