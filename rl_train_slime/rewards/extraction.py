@@ -2,23 +2,57 @@
 
 import re
 import textwrap
+from dataclasses import replace
+
+from rl_train_slime.rewards.contract import Answer
+from rl_train_slime.rewards.fences import find_blocks
+from rl_train_slime.rewards.prefill import OPEN_THOUGHT, prefill_of
+from rl_train_slime.rewards.tags import masked
 
 END_OF_THINKING = "</think>"
-_START_OF_THINKING = re.compile(r"""<think>(?<![`'"]<think>)""")  # In quotes it is only mentioned.
 _LONGEST_STOP_TOKEN = 48
 _STOP_TOKEN = re.compile(r"(?:<[|\uff5c][^<>\s]+[|\uff5c]>|</s>|<eos>|<end_of_turn>)\Z")
-_OPENING_FENCE = re.compile(
-    r"(?P<before>(?:[^`]|`[^`]+`)*?)(?P<fence>`{3,}|^~{3,})[ \t]*(?P<language>[\w+#-]*)(?P<rest>[^`]*)"
-)
-_PYTHON = frozenset({"", "python", "python3", "py", "py3"})
-_NESTED_INDENT = 4
-_LONGEST_OPENING_LINE = 2000  # Matching is quadratic at worst, and holds the interpreter lock.
+
+
+def starts_in_thinking(prompt: str) -> bool:
+    """Whether the prompt's end leaves a thought open."""
+    return prefill_of(prompt).thought == OPEN_THOUGHT
+
+
+def whole_reply(answer: Answer, *, with_prompts_thought: bool = True) -> str:
+    """The response without stop tokens, after the tags and the start of a block that the prompt wrote for it."""
+    prefill = prefill_of(answer.prompt if isinstance(answer.prompt, str) else "")
+    prefill = prefill if with_prompts_thought else replace(prefill, thought="")
+    return prefill.joined_to(without_stop_tokens(answer.response))
+
+
+def text_with_answer_block(answer: Answer) -> str:
+    """The reply's final text. One that ends with `</answer>` has answered, even within the prompt's thought."""
+    ends_with_it = without_stop_tokens(answer.response).endswith("</answer>")
+    return final_text(whole_reply(answer, with_prompts_thought=not ends_with_it))
+
+
+def blocks_in(answer: Answer) -> list[str]:
+    """The blocks of Python that a response gives after its thinking."""
+    return code_blocks(final_text(whole_reply(answer)))
 
 
 def final_text(response: str) -> str:
     """What follows the last `</think>`, without stop tokens. Empty if the model was still thinking."""
-    text = response.rpartition(END_OF_THINKING)[2]
-    return "" if _is_thinking(text) else without_stop_tokens(text)
+    text = without_stop_tokens(response)
+    after = masked(text).rpartition(END_OF_THINKING)[2]
+    return "" if "<think>" in after else text[len(text) - len(after) :]
+
+
+def is_still_thinking(reply: str) -> bool:
+    """Whether the reply opens a thought and ends within it."""
+    return "<think>" in masked(reply).rpartition(END_OF_THINKING)[2]
+
+
+def has_finished_thinking(reply: str) -> bool:
+    """Whether the reply closes a thought, and opens no other."""
+    _, closing, after = masked(reply).rpartition(END_OF_THINKING)
+    return bool(closing) and "<think>" not in after
 
 
 def without_stop_tokens(text: str) -> str:
@@ -31,52 +65,15 @@ def without_stop_tokens(text: str) -> str:
         end = stop.start()
 
 
-def _is_thinking(text: str) -> bool:
-    """A tag within a finished block of code belongs to that code."""
-    tags = len(_START_OF_THINKING.findall(text))
-    return tags > 0 and tags > sum(len(_START_OF_THINKING.findall(block)) for block in code_blocks(text))
-
-
 def code_blocks(text: str) -> list[str]:
     """The fenced blocks that are Python or name no language, in order. One that is never closed is left out."""
-    blocks: list[str] = []
-    opening: re.Match[str] | None = None
-    lines: list[str] = []
-    for line in re.split(r"\r\n?|\n", text):
-        if opening is None or _opens_again(line, opening):
-            opening, lines = _opening_fence(line), []
-        elif (last_line := _before_closing_fence(line, opening)) is None:
-            lines.append(line)
-        else:
-            code = _dedent("\n".join([*lines, last_line])).strip("\n")
-            if opening["language"].lower() in _PYTHON and code.strip():
-                blocks.append(code)
-            opening = None
-    return blocks
-
-
-def _opening_fence(line: str) -> re.Match[str] | None:
-    if "```" not in line and not line.startswith("~~~python"):
-        return None
-    match = _OPENING_FENCE.fullmatch(line) if len(line) <= _LONGEST_OPENING_LINE else None
-    only_mentioned = match and match["before"].strip() and match["rest"].strip()
-    return None if only_mentioned else match
-
-
-def _opens_again(line: str, opening: re.Match[str]) -> bool:
-    """A block that was never closed must not swallow the next one."""
-    return line.rstrip().lower() == f"{opening['before']}{opening['fence']}python"
-
-
-def _before_closing_fence(line: str, opening: re.Match[str]) -> str | None:
-    """The code on the line that closes the block. None for any other line."""
-    code, fence, after = line.partition(opening["fence"])
-    if not fence:
-        return None
-    if code.strip():  # Backticks in a string or a comment close nothing.
-        return code if not after.strip() and "#" not in code else None
-    opening_indent = len(opening["before"]) - len(opening["before"].lstrip())
-    return "" if len(code) < opening_indent + _NESTED_INDENT else None  # A deeper fence is part of a docstring.
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    return [
+        code
+        for block in find_blocks(text)
+        if block.is_closed and block.opening.fence and block.opening.may_be_python
+        if (code := _dedent(text[block.opening.end : block.end_of_code]).strip("\n")).strip()
+    ]
 
 
 def _dedent(code: str) -> str:

@@ -5,8 +5,8 @@ import textwrap
 from dataclasses import replace
 
 from rl_train_slime.rewards.contract import Answer, Status, Verdict, label_text
-from rl_train_slime.rewards.extraction import code_blocks, without_stop_tokens
-from rl_train_slime.rewards.tags import last_tagged, with_opening_thought
+from rl_train_slime.rewards.extraction import code_blocks, is_still_thinking, text_with_answer_block, whole_reply
+from rl_train_slime.rewards.tags import last_tagged, masked
 from rl_train_slime.rewards.unit_tests import UnitTests
 
 _STATEMENT = re.compile(r"^[ \t]*+[^#\s]", re.MULTILINE)
@@ -20,8 +20,8 @@ class CoderOne(UnitTests):
     entry = "pytest_files_or_cases"
 
     def score(self, answer: Answer) -> Verdict:
-        text = with_opening_thought(answer.prompt, without_stop_tokens(answer.response))
-        if not (_has_form(text, "think") and text.endswith("</answer>")):
+        text = whole_reply(answer)
+        if not (_has_form(text, "think") and text.endswith("</answer>")) or is_still_thinking(text):
             return Verdict(self.lowest(answer), Status.NO_ANSWER, detail="not a <think> block and then an <answer>")
         if not _STATEMENT.search(code := "\n".join(code_blocks(_answer_after(text, "think")))):
             return Verdict(self.lowest(answer), Status.NO_ANSWER, detail="no complete block of Python in <answer>")
@@ -40,9 +40,8 @@ class AceCode(UnitTests):
     entry = "asserts"
 
     def score(self, answer: Answer) -> Verdict:
-        text = without_stop_tokens(answer.response)
-        form = 0.25 * _has_form(text, "reasoning")
-        content = _answer_after(text, "reasoning")
+        form = 0.25 * _has_form(whole_reply(answer, with_prompts_thought=False), "reasoning")
+        content = _answer_after(text_with_answer_block(answer), "reasoning")
         code = "\n".join(code_blocks(content)) or textwrap.dedent(content).strip()
         if not _DEFINITION.search(code):
             return Verdict(
@@ -60,10 +59,16 @@ class AceCode(UnitTests):
 
 
 def _has_form(text: str, tag: str) -> bool:
-    after = text.partition(f"</{tag}>")[2]
-    return text.lstrip().startswith(f"<{tag}>") and last_tagged(after, "answer") is not None
+    return text.lstrip().startswith(f"<{tag}>") and last_tagged(_after(text, tag), "answer") is not None
 
 
 def _answer_after(text: str, tag: str) -> str:
-    """A draft within the reasoning is no answer."""
-    return last_tagged(text.partition(f"</{tag}>")[2] if f"<{tag}>" in text else text, "answer") or ""
+    return last_tagged(_after(text, tag), "answer") or ""
+
+
+def _after(text: str, tag: str) -> str:
+    """What follows the reasoning, if there is any. A draft within it is no answer."""
+    searched = masked(text)
+    if f"<{tag}>" not in searched:
+        return text
+    return text[len(text) - len(searched.partition(f"</{tag}>")[2]) :]

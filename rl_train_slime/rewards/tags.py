@@ -2,15 +2,55 @@
 
 import re
 
+from rl_train_slime.rewards.fences import find_blocks
+
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
+_TAG = re.compile(r"<(?=/?(?:think|reasoning|answer)>)")
+_THINKING_TAG = re.compile(r"<(?=/?think>)")
+_MENTION = re.compile(
+    r"""
+      (?<![`\w])(``?+)[^`\n]++\1(?![`\w])
+    | (?<!\w)(?:[rf]?"[^"\n]*+"|'[^'\n]*+'|\u201c[^\u201c\u201d\n]*+\u201d)(?!\w)
+    | [`'"]<think> | \(</?think>\)
+    # Within a sentence: after a word that ends no thought, or before one that starts no answer.
+    | \b(?:an?|the|and|or|of|to|at|on|in|by|with|from|after|before|between|until|first|last|closing)
+      \ </?think>(?=[.,;:)](?!\.)|\ [a-z])
+    | (?<=\w\ )(?:</?think>\ (?:tag|token|marker|block)s?\b|<think>\ ?(?:\.\.\.|\u2026)\ ?</think>)
+    """,
+    re.VERBOSE | re.ASCII,
+)
+
+
+def masked(text: str) -> str:
+    """The text at the same length, without the `<` of each tag that is part of the code or is only mentioned."""
+    if not _TAG.search(text):
+        return text
+    lines = text.replace("\r\n", " \n").replace("\r", "\n")
+    parts, position = [], 0
+    for block in find_blocks(lines):
+        if block.is_closed:
+            start, end = block.opening.end, block.end_of_code
+            tags = _TAG if block.opening.may_be_python else _THINKING_TAG  # A model may show its answer as XML.
+            parts += _masked_prose(lines[position:start]), tags.sub(" ", lines[start:end])
+            position = end
+    return "".join([*parts, _masked_prose(lines[position:])])
+
+
+def _masked_prose(text: str) -> str:
+    return "\n".join(
+        _MENTION.sub(lambda mention: _TAG.sub(" ", mention[0]), line) if "<" in line and _TAG.search(line) else line
+        for line in text.split("\n")
+    )
 
 
 def last_tagged(text: str, tag: str) -> str | None:
-    """What is within the last finished `<tag>`."""
-    before, closing, _ = text.rpartition(f"</{tag}>")
-    _, opening, content = before.rpartition(f"<{tag}>")
-    return content if opening and closing else None
+    """What is within the last finished `<tag>`. One in quotes or in code counts only if there is no other."""
+    for searched in (masked(text), text):
+        end = searched.rfind(f"</{tag}>")
+        if (start := searched.rfind(f"<{tag}>", 0, max(end, 0))) >= 0:
+            return text[start + len(f"<{tag}>") : end]
+    return None
 
 
 def last_boxed(text: str) -> str | None:
@@ -33,9 +73,3 @@ def reasons_then_answers(text: str, tag: str, between: str | None = None) -> boo
         return False
     gap, answer, _ = text.partition(marks[1])[2].partition(marks[2])
     return bool(answer) and (not gap.strip() if between is None else gap == between)
-
-
-def with_opening_thought(prompt: str, response: str) -> str:
-    """A chat template may write the first `<think>` itself, and the model cannot be faulted for leaving it out."""
-    is_opened = isinstance(prompt, str) and prompt.rstrip().endswith("<think>")
-    return f"<think>{response}" if is_opened and not response.lstrip().startswith("<think>") else response

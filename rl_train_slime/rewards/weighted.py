@@ -9,6 +9,7 @@ from functools import partial
 
 from rl_train_slime.errors import UserError, noted_in
 from rl_train_slime.rewards.contract import Answer, Scorer, Status, Verdict
+from rl_train_slime.rewards.thinking import UNFINISHED
 
 
 class Weighted:
@@ -61,4 +62,7 @@ class _Sum:
         total = sum(weight * parts[part] for part, weight in self._weights.items())
         if not math.isfinite(total):
             return Verdict(None, Status.ERROR, detail=f"the weighted sum of {parts} is too large for a float")
-        return replace(self._verdicts[self._leader], reward=total, parts=parts)
+        whole = replace(self._verdicts[self._leader], reward=total, parts=parts)
+        # This detail tells the statistics that the reward model's part is not the model's own score.
+        is_unfinished = any(verdict.detail == UNFINISHED for verdict in self._verdicts.values())
+        return replace(whole, detail=UNFINISHED) if is_unfinished and whole.status == Status.NO_ANSWER else whole

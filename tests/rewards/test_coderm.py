@@ -37,6 +37,15 @@ def test_a_cut_input_is_noted(serve):
     assert "37 tokens were cut" in grade().detail
 
 
+def test_the_model_reads_the_whole_reply_and_never_a_draft(serve):
+    server = serve()
+    code = "```python\ndef f():\n    return '</think>'\n```"
+    grade(Answer("q\n```python\ndef f():\n", "    return '</think>'\n```", ""))
+    for prompt, response in (("q\n<think>\n", "3, or"), ("q", "<think>3, or")):
+        assert grade(Answer(prompt, response, "")) == Verdict(-4, Status.NO_ANSWER, detail="no </think>")
+    assert [request["response"] for request in server.requests] == [code]
+
+
 def test_unfinished_thinking_needs_no_server(serve):
     serve(started=False)
     assert grade(Answer("q", "1", ""), require_thinking=True) == Verdict(-4, Status.NO_ANSWER, detail="no </think>")

@@ -95,6 +95,17 @@ def test_missing_thinking_gives_each_part_its_lowest(serve, tests, required):
     assert verdict == Verdict(-10, Status.NO_ANSWER, detail="no </think>", parts={tests: -1, "coderm": -4, LENGTH: -7})
 
 
+def test_each_part_learns_from_the_prompt_whether_the_model_thinks(serve):
+    serve(lambda _: {"rewards": 2})
+    opened, closed = (f"<|im_start|>assistant\n<think>\n{end}" for end in ("", "\n</think>\n\n"))
+    with Grader("gsm8k+coderm") as grader:
+        [cut_off] = grader.grade([Answer(opened, "#### 3\nWait,", "3")])
+    assert cut_off == Verdict(-4, Status.NO_ANSWER, detail="no </think>", parts={"gsm8k": 0, "coderm": -4})
+    with Grader("countdown+coderm", require_thinking=True) as grader:
+        [direct] = grader.grade([Answer(closed, "<answer>1 + 2</answer>", '{"numbers": [1, 2], "target": 3}')])
+    assert direct.parts == {"countdown": 1.1, "coderm": 2}
+
+
 def test_the_preflight_names_every_part_that_cannot_work(serve):
     serve(started=False)
     with pytest.raises(UserError, match=r"serve coderm.*\n.*'absent:f' cannot be loaded"):

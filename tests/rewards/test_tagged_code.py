@@ -10,6 +10,10 @@ ASSERTS = ["assert add(1, 2) == 3", "assert add(-1, -2) == -3"]
 PYTEST = json.dumps({"pytest": "from solution import add\n\ndef test_add():\n    " + "\n    ".join(ASSERTS)})
 SAME = "class Same:\n    def __eq__(self, other):\n        return True\n\ndef add(a, b):\n    return Same()"
 
+TAGS = "<think></think><reasoning></reasoning><answer></answer>"
+WITH_TAGS = f'{RIGHT}  # {TAGS}\nTAGS = "{TAGS}"\nMORE = """\n{TAGS}\n```\n"""'
+OPENED, CLOSED = "<|im_start|>assistant\n<think>\n", "<|im_start|>assistant\n<think>\n\n</think>\n\n"
+
 
 def fenced(code):
     return f"\n```python\n{code}\n```\n"
@@ -32,7 +36,7 @@ def coder1():
 @pytest.fixture(scope="module")
 def acecode():
     with Grader("acecode", workers=1) as grader:
-        yield lambda response: grader.grade([Answer("", response, json.dumps(ASSERTS))])[0]
+        yield lambda response, prompt="": grader.grade([Answer(prompt, response, json.dumps(ASSERTS))])[0]
 
 
 @pytest.mark.parametrize(
@@ -42,6 +46,10 @@ def acecode():
         (thought(RIGHT) + "<|im_end|>\n", 1.1, Status.PASSED),
         (thought("from operator import add as plus", "def add(a, b):\n    return plus(a, b)"), 1.1, Status.PASSED),
         (thought(WRONG) + f"<answer>{fenced(RIGHT)}</answer>", 1.1, Status.PASSED),
+        (thought(WITH_TAGS), 1.1, Status.PASSED),
+        (f"<think>Add.</think><answer>```python\n{RIGHT}```</answer>", 1.1, Status.PASSED),
+        (f"<think>Add.</think><answer>{fenced(RIGHT)}No `<answer>` is in it.</answer>", 1.1, Status.PASSED),
+        (f"<think>Add.</think><think>Or <answer>{fenced(RIGHT)}</answer>", -1.1, Status.NO_ANSWER),
         (thought(RIGHT, WRONG), 0.1, Status.FAILED),
         (thought(HALF), 0.1, Status.FAILED),
         (thought(SAME), 0.1, Status.FAILED),
@@ -90,6 +98,9 @@ def test_a_chat_template_may_open_the_thought(coder1):
         (reasoned(fenced(RIGHT)) + "Done.<|im_end|>", 2.75, Status.PASSED),
         (reasoned("\n    def add(a, b):\n        return a + b\n"), 2.75, Status.PASSED),
         (f"<answer>{RIGHT}</answer>", 2.5, Status.PASSED),
+        (reasoned(WITH_TAGS), 2.75, Status.PASSED),
+        (reasoned(fenced(WITH_TAGS)), 2.75, Status.PASSED),
+        (f"<think>Perhaps <answer>{RIGHT}</answer>, but", -0.25, Status.NO_ANSWER),
         (reasoned(HALF), 0.25 + 0.5 + 2 * 0.5**3, Status.FAILED),
         (reasoned(WRONG), 0.75, Status.FAILED),
         (reasoned(SAME), 0.75, Status.FAILED),
@@ -110,6 +121,14 @@ def test_acecode(acecode, response, reward, status):
     assert (verdict.reward, verdict.status) == (reward, status)
 
 
+def test_the_prompt_may_start_the_reply(coder1, acecode):
+    assert coder1(f"<answer>{fenced(RIGHT)}</answer>", prompt=CLOSED).reward == 1.1
+    assert coder1(f"{RIGHT}\n```\n</answer>", prompt=f"{CLOSED}<answer>\n```python\n").reward == 1.1
+    assert acecode(reasoned(RIGHT), CLOSED).reward == 2.75
+    assert acecode(reasoned(RIGHT).removeprefix("<reasoning>"), "<|im_start|>assistant\n<reasoning>").reward == 2.75
+    assert acecode(f"Perhaps <answer>{RIGHT}</answer>, but", OPENED).status == Status.NO_ANSWER
+
+
 @pytest.mark.parametrize(
     ("text", "content"),
     [
@@ -126,3 +145,10 @@ def test_the_last_box(text, content):
 def test_the_last_finished_tag():
     assert last_tagged("<a>1</a> <a>draft <a>2</a> <a>3", "a") == "2"
     assert last_tagged("</a> <a>", "a") is None
+
+
+def test_a_quoted_answer_counts_only_if_there_is_no_other():
+    assert last_tagged("<answer>1</answer>, in the form `<answer>n</answer>`", "answer") == "1"
+    assert (
+        last_tagged("So `<answer>1</answer>`", "answer") == last_tagged("```\n<answer>1</answer>\n```", "answer") == "1"
+    )

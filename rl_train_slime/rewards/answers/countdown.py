@@ -14,8 +14,8 @@ from rl_train_slime.rewards.answers.final_answer import (
     quoted,
 )
 from rl_train_slime.rewards.contract import Answer, Status, Verdict, label_text
-from rl_train_slime.rewards.extraction import without_stop_tokens
-from rl_train_slime.rewards.tags import last_boxed, last_tagged, reasons_then_answers, with_opening_thought
+from rl_train_slime.rewards.extraction import whole_reply
+from rl_train_slime.rewards.tags import last_boxed, last_tagged, reasons_then_answers
 
 MOST_NUMBERS = 32
 _WHOLE = re.compile(r"[0-9]{1,18}")
@@ -69,7 +69,7 @@ class Countdown(FinalAnswer):
 
 
 def _form(answer: Answer, *, has_answer: bool) -> float:
-    text = with_opening_thought(answer.prompt, without_stop_tokens(answer.response))
+    text = whole_reply(answer)
     if reasons_then_answers(text, "think", between="\n"):
         return 1.0
     has_answer = has_answer or last_tagged(text, "answer") is not None

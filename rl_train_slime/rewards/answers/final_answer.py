@@ -4,8 +4,8 @@ import reprlib
 from abc import ABC, abstractmethod
 
 from rl_train_slime.rewards.contract import Answer, GraderFault, Verdict
-from rl_train_slime.rewards.extraction import final_text, without_stop_tokens
-from rl_train_slime.rewards.tags import last_tagged, with_opening_thought
+from rl_train_slime.rewards.extraction import final_text, text_with_answer_block, whole_reply
+from rl_train_slime.rewards.tags import last_tagged
 from rl_train_slime.sandbox import Limits
 
 
@@ -36,13 +36,11 @@ class FinalAnswer(ABC):
 
 def after_thinking(answer: Answer) -> str:
     """A guess made while thinking is no answer, even if it was the chat template that opened the thought."""
-    return final_text(with_opening_thought(answer.prompt, answer.response))
+    return final_text(whole_reply(answer))
 
 
 def answer_block(answer: Answer) -> str | None:
-    """A response that ends with the block has given its answer, even if it never closed the prompt's thought."""
-    ends_with_it = without_stop_tokens(answer.response).endswith("</answer>")
-    return last_tagged(final_text(answer.response) if ends_with_it else after_thinking(answer), "answer")
+    return last_tagged(text_with_answer_block(answer), "answer")
 
 
 def quoted(text: str) -> str:

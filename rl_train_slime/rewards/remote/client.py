@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from rl_train_slime.errors import UserError
 from rl_train_slime.rewards.contract import CLOSED, Answer, Status, Verdict
+from rl_train_slime.rewards.extraction import is_still_thinking, whole_reply
 from rl_train_slime.rewards.remote.failures import Busy
 from rl_train_slime.rewards.remote.routes import Route
 from rl_train_slime.rewards.thinking import verdict_if_unfinished
@@ -122,7 +123,10 @@ class Client:
 
     async def _verdict(self, job: _Job) -> Verdict:
         try:
-            if self._require_thinking and (verdict := verdict_if_unfinished(job.answer, self._route.lowest)):
+            # A reward model would be sent an empty answer, and may well score that above a wrong one.
+            is_cut_off = not self._route.runs_tests and is_still_thinking(whole_reply(job.answer))
+            must_finish = self._require_thinking or is_cut_off
+            if must_finish and (verdict := verdict_if_unfinished(job.answer, self._route.lowest)):
                 return verdict
             return await self._fleet.score(job.answer, job.abandoned)
         except Exception as error:

@@ -7,7 +7,8 @@ from typing import Any, Protocol
 
 from rl_train_slime.rewards import addresses
 from rl_train_slime.rewards.contract import Answer, Reward, Status, Verdict, label_text
-from rl_train_slime.rewards.extraction import END_OF_THINKING, final_text
+from rl_train_slime.rewards.extraction import END_OF_THINKING, final_text, whole_reply
+from rl_train_slime.rewards.label_faults import is_label_fault
 from rl_train_slime.rewards.unit_tests import KodCode, Stdio
 from rl_train_slime.sandbox import Limits
 
@@ -52,7 +53,7 @@ class Predict:
         )
 
     def request(self, answer: Answer) -> dict[str, Any]:
-        return {"question": answer.question or answer.prompt, "response": final_text(answer.response)}
+        return {"question": answer.question or answer.prompt, "response": final_text(whole_reply(answer))}
 
     def verdict(self, reply: Any) -> Verdict | None:
         if not isinstance(reply, dict) or not _is_finite(reply.get("rewards")):
@@ -99,6 +100,9 @@ class Grade:
                 "detail": str(detail),
             } if _is_finite(reward) and 0 <= passed <= total:
                 return Verdict(float(reward), Status(status), passed, total, detail.encode(errors="replace").decode())
+            case {"status": "error", "detail": str(detail)}:
+                verdict = Verdict(None, Status.ERROR, detail=detail.encode(errors="replace").decode())
+                return verdict if is_label_fault(verdict) else None  # Any other error is worth another try.
         return None
 
     def lowest(self, answer: Answer) -> float:

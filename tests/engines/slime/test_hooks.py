@@ -130,7 +130,9 @@ def test_ppo_learns_from_single_answers_with_their_rewards_as_they_are(start_run
 
 def test_oci_needs_the_end_of_thinking():
     samples = [sample("return x", ["assert f(1) == 1"], thinking) for thinking in ("</think>", "")]
-    assert asyncio.run(code_reward_oci.tests_rm(None, samples)) == [1, -1]
+    samples.append(sample("return x", ["assert f(1) == 1"]))
+    samples[-1].prompt = "<|im_start|>assistant\n<think>\n\n</think>\n\n"
+    assert asyncio.run(code_reward_oci.tests_rm(None, samples)) == [1, -1, 1]
 
 
 def test_the_event_loop_runs_while_the_recipes_limit_ends_an_endless_answer(start_run):
