@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 _CPU_CLOCK_OF_A_PROCESS = 2
@@ -16,6 +17,8 @@ class Child:
         self._final_seconds = 0.0
         self.status: int | None = None
         """Once it has ended: its exit status, or minus the signal that ended it."""
+        self.disturbance = ""
+        """What has been done to it from outside. It cannot kill or suspend itself."""
 
     def restart_clock(self) -> None:
         self._seconds_before += self.cpu_seconds()
@@ -33,16 +36,32 @@ class Child:
                 states.append((thread / "stat").read_bytes().rpartition(b") ")[2][:1])
         return b"R" in states or b"D" in states, len(states)
 
-    def has_ended(self) -> bool:
-        return self.status is not None or self._collect(os.WNOHANG)
+    def poll(self) -> None:
+        """Bring `status` and `disturbance` up to date."""
+        if self.status is None:
+            self._collect(os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
+            if self.status == -signal.SIGKILL:
+                self.disturbance = "killed from outside, perhaps because the host is out of memory"
 
     def kill(self) -> None:
         if self.status is None:
             os.kill(self._pid, signal.SIGKILL)
             self._collect(0)
 
-    def _collect(self, options: int) -> bool:
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        os.kill(self._pid, signal.SIGSTOP)
+        os.waitid(os.P_PID, self._pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+        try:
+            yield
+        finally:
+            os.kill(self._pid, signal.SIGCONT)
+            with contextlib.suppress(ChildProcessError):  # It has ended.
+                os.waitid(os.P_PID, self._pid, os.WCONTINUED | os.WNOHANG)  # Or `poll` would report this.
+
+    def _collect(self, options: int) -> None:
         pid, status, usage = os.wait4(self._pid, options)
-        if pid:
+        if pid and (os.WIFSTOPPED(status) or os.WIFCONTINUED(status)):
+            self.disturbance = "suspended from outside"
+        elif pid:
             self.status, self._final_seconds = os.waitstatus_to_exitcode(status), usage.ru_utime + usage.ru_stime
-        return bool(pid)

@@ -5,21 +5,26 @@ import functools
 import json
 import logging
 import os
+import signal
 import site
 import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from rl_train_slime.errors import UserError, did_you_mean
-from rl_train_slime.sandbox import packets, scratch
+from rl_train_slime.sandbox import disk, packets, scratch
 from rl_train_slime.sandbox.caller import BUSY, FAULT, FINISHED
 from rl_train_slime.sandbox.contract import BACKENDS, WASM, Ending, Limits, Outcome, SandboxFault
-from rl_train_slime.sandbox.papers import Papers
+from rl_train_slime.sandbox.papers import Report
 
-_SILENCE_SECONDS = 120  # A busy server says so every second.
+_POLL_SECONDS = 0.1
+# Polls are counted, not seconds, so that the time in which the caller is suspended too is left out.
+_SILENT_POLLS = 1200  # A busy server says so every second.
+_SILENT_POLLS_IF_SUSPENDED = 20
 _EXIT_SECONDS = 10
 _MAX_REPLY_BYTES = 1 << 14
 # The server must run this very copy of the package, however it was found, and it inherits no PYTHONPATH.
@@ -53,6 +58,7 @@ class Sandbox:
         if limits.fuel and limits.backend != WASM:
             _note_unused_fuel(limits.backend)
         self._entry, self._limits = entry, limits
+        self._disk = None if limits.backend in (WASM, "seccomp") else disk.Disk()  # Their jobs write no files.
         self._lock = threading.Lock()
         self._idle: list[_ForkServer] = []
         self._busy: set[_ForkServer] = set()
@@ -63,14 +69,17 @@ class Sandbox:
 
         `text` travels beside it unchanged, which is quicker for megabytes.
         """
-        server = self._borrow()
-        reusable = False
-        try:
-            outcome = server.run(job, text)
-            reusable = True
+        if self._disk is None:
+            return self._run_once(job, text, lambda _: None)
+        with self._disk.shared():
+            if outcome := self._run_if_there_is_room(job, text, self._disk):
+                return outcome
+        # The host may have filled the disk, or this job, or one beside it. While no job runs, only the host can have.
+        with self._disk.alone():
+            self._disk.check()
+            outcome = self._run_once(job, text, lambda _: None)
+            self._disk.check()
             return outcome
-        finally:
-            self._give_back(server, reusable)
 
     def run_with_retry(self, job: Any, text: str = "") -> Outcome:
         """A process that was killed is replaced at once, so the first fault is worth another try with no pause."""
@@ -87,6 +96,27 @@ class Sandbox:
                 server.hang_up()
         for server in idle:
             server.stop()
+
+    def _run_if_there_is_room(self, job: Any, text: str, scratch_disk: disk.Disk) -> Outcome | None:
+        """Return None if the disk seems full at any time, so that a write may have failed."""
+        was_full = bool(scratch_disk.shortage())
+
+        def watch(report: Report) -> None:
+            nonlocal was_full
+            was_full = was_full or disk.is_mentioned_in(report.received) or bool(scratch_disk.shortage())
+
+        outcome = None if was_full else self._run_once(job, text, watch)
+        return None if was_full else outcome
+
+    def _run_once(self, job: Any, text: str, watch: Callable[[Report], None]) -> Outcome:
+        server = self._borrow()
+        reusable = False
+        try:
+            outcome = server.run(job, text, watch)
+            reusable = True
+            return outcome
+        finally:
+            self._give_back(server, reusable)
 
     def _borrow(self) -> "_ForkServer":
         with self._lock:
@@ -149,29 +179,46 @@ class _ForkServer:
                     start_new_session=True,  # Ctrl-C is for the caller, which then closes the sandbox.
                 )
             undo.pop_all()
-        self._socket.settimeout(_SILENCE_SECONDS)
+        self._socket.settimeout(_POLL_SECONDS)
 
-    def run(self, job: Any, text: str) -> Outcome:
+    def run(self, job: Any, text: str, watch: Callable[[Report], None]) -> Outcome:
+        """Do one job, and call `watch` at each poll and at its end."""
         try:
-            with contextlib.closing(Papers.of(job, text)) as papers:
+            with contextlib.closing(Report(job, text)) as report:
                 with contextlib.suppress(ConnectionError):  # A server that could not start has left its reason.
-                    packets.send(self._socket, b"j", papers.descriptors)
-                while (reply := self._reply()) == BUSY:
-                    pass
+                    packets.send(self._socket, b"j", report.descriptors)
+                reply = self._last_reply(report, watch)
                 if reply == FINISHED:
-                    return _outcome(papers, None)
+                    return _outcome(report, None)
                 kind, _, detail = (reply or FAULT + b":the fork server stopped answering").partition(b":")
                 if kind == FAULT:
                     raise SandboxFault(detail.decode(errors="replace"))
-                return _outcome(papers, [kind.decode(), detail.decode()])
+                return _outcome(report, [kind.decode(), detail.decode()])
         except OSError as error:
             raise SandboxFault(f"the fork server cannot be reached: {error}") from error
 
-    def _reply(self) -> bytes:
+    def _last_reply(self, report: Report, watch: Callable[[Report], None]) -> bytes:
+        """Empty if the server has gone, or stays silent."""
+        silent_polls = 0
+        while silent_polls < (_SILENT_POLLS_IF_SUSPENDED if silent_polls and self._is_suspended() else _SILENT_POLLS):
+            reply = self._poll()
+            report.receive()
+            watch(report)
+            if reply not in (None, BUSY):
+                return reply
+            silent_polls = 0 if reply else silent_polls + 1
+        return b""
+
+    def _poll(self) -> bytes | None:
         try:
             return self._socket.recv(_MAX_REPLY_BYTES)
-        except ConnectionResetError:  # It left with our job unread. Its last words are still there.
-            return self._socket.recv(_MAX_REPLY_BYTES)
+        except (TimeoutError, ConnectionResetError):  # If it left with our job unread, its last words come next.
+            return None
+
+    def _is_suspended(self) -> bool:
+        with contextlib.suppress(ChildProcessError):  # It has ended.
+            return bool(os.waitid(os.P_PID, self._process.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT))
+        return False
 
     def is_alive(self) -> bool:
         return self._process.poll() is None
@@ -183,6 +230,7 @@ class _ForkServer:
     def stop(self) -> None:
         self.hang_up()
         self._socket.close()
+        self._process.send_signal(signal.SIGCONT)  # If it is suspended, it could not clear up.
         try:
             self._process.wait(_EXIT_SECONDS)
         except subprocess.TimeoutExpired:
@@ -191,11 +239,11 @@ class _ForkServer:
         scratch.remove(self._scratch)
 
 
-def _outcome(papers: Papers, stop: list[str] | None) -> Outcome:
+def _outcome(report: Report, stop: list[str] | None) -> Outcome:
     """`stop` is the fork server's own finding, which outranks the judge's."""
-    records = list(papers.records())
+    records = list(report.records())
     messages = [value for kind, value in records if kind == "message"]
-    if papers.is_overfull():
+    if report.is_overfull():
         return Outcome(Ending.ABORTED, messages, "reported too much")
     match [stop] if stop else [value for kind, value in records if kind == "ended"]:
         case [[str(ending), str(detail)]] if ending in list(Ending):

@@ -12,7 +12,10 @@ _PR_SET_NO_NEW_PRIVS = 38
 _SECCOMP_MODE_FILTER = 2
 _CAPABILITY_VERSION_3 = 0x20080522
 _CAP_DAC_OVERRIDE_AND_READ_SEARCH = 0b110
+_CAP_SYS_PTRACE = 1 << 19
 _MEMFD_CREATE = {"x86_64": 319, "aarch64": 279}
+_SECCOMP = {"x86_64": 317, "aarch64": 277}
+_SET_MODE_FILTER, _NEW_LISTENER = 1, 8
 _CLOSE_ON_EXEC = 1
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -39,6 +42,11 @@ def memory_file(name: bytes) -> int:
     return call("syscall", _MEMFD_CREATE[machine], ctypes.create_string_buffer(name), _CLOSE_ON_EXEC)
 
 
+def signal_file(number: int) -> int:
+    """Return a descriptor that is readable while this blocked signal is pending."""
+    return call("signalfd", -1, structure("Q120x", 1 << number - 1), os.O_CLOEXEC)
+
+
 def die_with(parent: int) -> None:
     call("prctl", _PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
     if os.getppid() != parent:  # It died before the request took effect.
@@ -56,7 +64,9 @@ class Privileges:
     def __init__(self, *, keep_file_access: bool) -> None:
         self._header, sets = structure("Ii", _CAPABILITY_VERSION_3, 0), structure("6I", *[0] * 6)
         call("capget", self._header, sets)
-        kept = struct.unpack_from("I", sets.raw)[0] & _CAP_DAC_OVERRIDE_AND_READ_SEARCH if keep_file_access else 0
+        (held,) = struct.unpack_from("I", sets.raw)
+        self.may_inspect_any_process = bool(held & _CAP_SYS_PTRACE)
+        kept = held & _CAP_DAC_OVERRIDE_AND_READ_SEARCH if keep_file_access else 0
         self._kept = structure("6I", kept, kept, 0, 0, 0, 0)
 
     def drop(self) -> None:
@@ -73,3 +83,8 @@ class CallFilter:
 
     def install(self) -> None:
         call("prctl", _PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, self._program, 0, 0)
+
+    def install_with_listener(self) -> int:
+        """Return the descriptor on which the kernel notifies of calls."""
+        call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+        return call("syscall", _SECCOMP[os.uname().machine], _SET_MODE_FILTER, _NEW_LISTENER, self._program)

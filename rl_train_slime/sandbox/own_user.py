@@ -22,15 +22,15 @@ class OwnUser:
     def __init__(self, scratch: Path) -> None:
         if os.geteuid() != 0:
             raise SandboxFault("only root can give answers a user id of their own")
-        self._id = _share(scratch)
+        self.id = _share(scratch)
         self._ways_in = {folder: _way_into(folder) for folder in set(landlock.python_folders()) if folder.is_dir()}
         sys.path_hooks.insert(0, self._finder)
         sys.path_importer_cache.clear()
 
     def become(self) -> None:
         os.setgroups([])
-        os.setresgid(self._id, self._id, self._id)
-        os.setresuid(self._id, self._id, self._id)
+        os.setresgid(self.id, self.id, self.id)
+        os.setresuid(self.id, self.id, self.id)
 
     def _finder(self, entry: str) -> Any:
         path = Path(entry).resolve()

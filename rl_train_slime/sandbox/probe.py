@@ -1,6 +1,8 @@
 """Finds out what a backend protects on this host, by trying what it should refuse on files and processes of our own."""
 
 import contextlib
+import functools
+import logging
 import os
 import sys
 import tempfile
@@ -11,6 +13,7 @@ from pathlib import Path
 from rl_train_slime.errors import UserError
 from rl_train_slime.sandbox.client import Sandbox
 from rl_train_slime.sandbox.contract import BACKENDS, WASM, Ending, Limits, Outcome, SandboxFault
+from rl_train_slime.sandbox.disk import Disk, DiskFull
 from rl_train_slime.sandbox.plain_source import IN_A_GUEST
 
 _CHOICES = (
@@ -20,6 +23,7 @@ _CHOICES = (
     "the weakest, seccomp (answers can read every file that you can, and write none)."
 )
 _IMPORTS = "import os, socket, sys\n"
+_HAS_SCRATCH, _SETS_METADATA = "has a scratch folder", "can set modes and times there"
 
 
 def _refused(outcome: Outcome) -> bool:
@@ -41,11 +45,13 @@ class _Protection:
 
 _PROTECTIONS = (
     _Protection("can import Python's libraries", "import colorsys, email.errors", _finished),
-    _Protection("has a scratch folder", "open(os.path.abspath('file'), 'w')", _finished, ("landlock", "uid")),
+    _Protection(_HAS_SCRATCH, "open(os.path.abspath('file'), 'w')", _finished, ("landlock", "uid")),
+    _Protection(_SETS_METADATA, "open('file', 'w'); os.chmod('file', 0o755); os.utime('file')", _finished, ()),
     _Protection("cannot read your private files", "open(private)", promised_by=(WASM, "landlock", "uid")),
     _Protection("cannot read files that any user can", "open(public)", promised_by=(WASM, "landlock")),
     _Protection("cannot change your files", "open(private, 'w')"),
     _Protection("cannot empty your files", "os.open(private, os.O_RDONLY | os.O_TRUNC)"),
+    _Protection("cannot change your files' modes", "os.chmod(private, 0o400)", lambda outcome: not _finished(outcome)),
     _Protection("cannot write where any user can", "open(public, 'w')", promised_by=(WASM, "landlock", "seccomp")),
     _Protection("cannot open devices, such as a GPU", "open('/dev/zero')", promised_by=(WASM, "landlock")),
     _Protection("has no network", "socket.socket()"),
@@ -70,9 +76,11 @@ def try_protections(backend: str) -> dict[str, bool]:
             raise SandboxFault("it needs Linux")
         limits = Limits(cpu_seconds=0.25, memory_mb=64, backend=backend)
         with contextlib.closing(Sandbox(IN_A_GUEST, limits)) as sandbox, _targets() as preamble:
-            held = {each.name: each.holds(sandbox.run(preamble + each.attempt)) for each in _PROTECTIONS}
+            held = {each.name: each.holds(sandbox.run_with_retry(preamble + each.attempt)) for each in _PROTECTIONS}
         if broken := [each.name for each in _PROTECTIONS if backend in each.promised_by and not held[each.name]]:
             raise SandboxFault(f"these do not hold: {'; '.join(broken)}")
+    except DiskFull as fault:
+        raise UserError(f"The sandbox cannot start: {fault}.") from None
     except SandboxFault as fault:
         raise UserError(f"The sandbox backend '{backend}' does not work here: {fault}. {_CHOICES}") from None
     return held
@@ -80,11 +88,26 @@ def try_protections(backend: str) -> dict[str, bool]:
 
 def check_backend(limits: Limits) -> None:
     """Raise UserError unless `limits.backend` really confines a process here."""
-    try_protections(limits.backend)
+    held = try_protections(limits.backend)
+    if held[_HAS_SCRATCH] and not held[_SETS_METADATA]:
+        _note_refused_metadata(limits.backend)
+
+
+@functools.cache
+def _note_refused_metadata(backend: str) -> None:
+    logging.getLogger(__name__).warning(
+        "Under the sandbox backend %s on this host, chmod, utime and shutil.copy raise PermissionError, so tests that "
+        "use them fail. They need kernel.yama.ptrace_scope below 2, and a container that intercepts no system calls.",
+        backend,
+    )
 
 
 @contextlib.contextmanager
 def _targets() -> Iterator[str]:
-    with tempfile.NamedTemporaryFile() as private, tempfile.NamedTemporaryFile() as public:
-        Path(public.name).chmod(0o666)
-        yield f"{_IMPORTS}private, public, caller = {private.name!r}, {public.name!r}, {os.getpid()}\n"
+    try:
+        with tempfile.NamedTemporaryFile() as private, tempfile.NamedTemporaryFile() as public:
+            Path(public.name).chmod(0o666)
+            yield f"{_IMPORTS}private, public, caller = {private.name!r}, {public.name!r}, {os.getpid()}\n"
+    except OSError:
+        Disk().check()
+        raise

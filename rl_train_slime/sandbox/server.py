@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any, NoReturn, Protocol
 
-from rl_train_slime.sandbox import heap, landlock, rlimits, scratch
+from rl_train_slime.sandbox import heap, landlock, rlimits, scratch, signals
 from rl_train_slime.sandbox.caller import FAULT, FINISHED, Caller
 from rl_train_slime.sandbox.confinement import Confinement
 from rl_train_slime.sandbox.contract import Guest, Handler, Limits, SandboxFault
@@ -48,6 +48,7 @@ class _Server:
     def _serve(self, handler: Handler, guest: Guest) -> NoReturn:
         try:
             _forget_other_import_paths()
+            signals.shield_children()
             self._do_jobs(Supervisor(handler, guest, Confinement(self._limits, self._scratch), self._caller))
         except BaseException as error:  # Never unwind into the entry function, which might swallow it.
             self._exit(error)

@@ -5,9 +5,10 @@ import os
 import select
 import signal
 import socket
+import time
 from functools import partial
 
-from rl_train_slime.sandbox import judge, packets, scratch, wires
+from rl_train_slime.sandbox import judge, kernel, packets, scratch, wires
 from rl_train_slime.sandbox.budget import TICK_SECONDS, Budget, Stop
 from rl_train_slime.sandbox.caller import Caller
 from rl_train_slime.sandbox.child import Child
@@ -15,6 +16,7 @@ from rl_train_slime.sandbox.confinement import HIGHEST_GIVEN_DESCRIPTOR, Confine
 from rl_train_slime.sandbox.contract import Ending, Guest, Handler, SandboxFault, describe_status
 
 _PLACES = range(HIGHEST_GIVEN_DESCRIPTOR + 1)
+_SIGNAL_BYTES = 128
 
 
 class _Judge(Child):
@@ -30,10 +32,8 @@ class _Judge(Child):
         with contextlib.suppress(ConnectionError, BlockingIOError):  # Its death or silence is found out next.
             packets.send(self.control, packet, descriptors)
 
-    def listen(self) -> tuple[bytes, list[int]] | None:
-        """Its next request, which is empty if it has hung up. None if there is none within a tick."""
-        if not select.select([self.control], [], [], TICK_SECONDS)[0]:
-            return None
+    def listen(self) -> tuple[bytes, list[int]]:
+        """Its next request, which is empty if it has hung up."""
         try:
             return packets.receive(self.control)
         except ConnectionError:
@@ -48,11 +48,14 @@ class Supervisor:
         self._guest_life = partial(guest, wires.Descriptors(wires.INCOMING, wires.OUTGOING))
         self._judge: _Judge | None = None
         self._guest: Child | None = None
+        self._child_changed = kernel.signal_file(signal.SIGCHLD)
 
     def run(self, papers: list[int]) -> tuple[str, ...] | None:
         """Do one job. Returns the ending and its reason, unless the judge finished and has reported them itself."""
-        if self._judge and self._judge.has_ended():
-            self.close()
+        if self._judge:
+            self._judge.poll()
+            if self._judge.status is not None or self._judge.disturbance:
+                self.close()
         self._judge = self._judge or _Judge(self._confinement, self._handler)
         self._budget = Budget(self._confinement.limits, self._confinement.scratch)
         self._judge.restart_clock()
@@ -78,9 +81,8 @@ class Supervisor:
 
     def _follow(self, current: _Judge) -> None:
         while True:
-            self._check_if_due()
-            if heard := current.listen():
-                request, descriptors = heard
+            if self._wait_to_read(current.control.fileno()):
+                request, descriptors = current.listen()
                 try:
                     self._grant(current, request[:1], request[1:], descriptors)
                 finally:
@@ -103,6 +105,7 @@ class Supervisor:
             current.retired = True
         elif kind == judge.DONE:
             self._end_guest()
+            _check_undisturbed(current)
             self._budget.check_cpu(current)
         elif kind:
             raise Stop(Ending.ABORTED, "wrote to the sandbox's own connection")
@@ -112,26 +115,44 @@ class Supervisor:
             raise Stop(Ending.ABORTED, describe_status(status))
 
     def _wait_for(self, child: Child) -> int:
-        while not child.has_ended():
-            self._check_if_due()
-            signal.sigtimedwait([signal.SIGCHLD], TICK_SECONDS)
-        if child.status is None or child.status == -signal.SIGKILL:
-            raise SandboxFault("a child was killed from outside, perhaps because the host is out of memory")
+        _check_undisturbed(child)
+        while child.status is None:
+            if self._wait_to_read(self._child_changed):
+                os.read(self._child_changed, _SIGNAL_BYTES)
+            _check_undisturbed(child)
         return child.status
+
+    def _wait_to_read(self, descriptor: int) -> bool:
+        """Wait for a tick at most, and supervise the children meanwhile."""
+        broker = self._confinement.broker
+        ready, _, _ = select.select([descriptor, broker.listener] if broker else [descriptor], [], [], TICK_SECONDS)
+        if broker and broker.listener in ready:
+            began = time.process_time()
+            broker.serve_call()
+            self._budget.spend(time.process_time() - began)
+        if self._budget.is_due():
+            self._caller.keep_waiting()
+            for child in self._children():
+                _check_undisturbed(child)
+            self._budget.check(self._children())
+        return descriptor in ready
 
     def _end_guest(self) -> None:
         if guest := self._guest:
+            _check_undisturbed(guest)
             self._guest = None
             guest.kill()
             self._budget.charge(guest)
 
-    def _check_if_due(self) -> None:
-        if self._budget.is_due():
-            self._caller.keep_waiting()
-            self._budget.check(self._children())
-
     def _children(self) -> list[Child]:
         return [child for child in (self._judge, self._guest) if child and child.status is None]
+
+
+def _check_undisturbed(child: Child) -> None:
+    """A child that was resumed is no better than one that was killed, since its tests may read the clock."""
+    child.poll()
+    if child.disturbance:
+        raise SandboxFault(f"a child was {child.disturbance}")
 
 
 def _close_all(descriptors: list[int]) -> None:

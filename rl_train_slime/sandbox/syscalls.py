@@ -119,12 +119,23 @@ CHANGING_FOLDERS: Numbers = {
     "renameat2": (316, 276),
 }
 
-# No Landlock level confines these.
+# Landlock's first level confines none of these, so the broker makes them.
 CHANGING_METADATA: Numbers = {
     "chmod": (90, None),
     "fchmod": (91, 52),
     "fchmodat": (268, 53),
     "utimensat": (280, 88),
+    "chown": (92, None),
+    "fchown": (93, 55),
+    "lchown": (94, None),
+    "fchownat": (260, 54),
+    "truncate": (76, 45),
+}
+
+# Nor these, which the broker checks. Only some commands of fcntl take a lock.
+LOCKING: Numbers = {
+    "flock": (73, 32),
+    "fcntl": (72, 25),
 }
 
 # Copying a file asks for its extended attributes, and accepts that there are none.
@@ -138,7 +149,7 @@ LISTING_ATTRIBUTES: Numbers = {
 CONDITIONAL: Numbers = {
     "open": (2, None),
     "openat": (257, 56),
-    "fcntl": (72, 25),
+    "fcntl": LOCKING["fcntl"],
     "ioctl": (16, 29),
     "clone": (56, 220),
     "kill": (62, 129),

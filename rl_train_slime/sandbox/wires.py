@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import select
 from collections.abc import Callable, Mapping
 
 from rl_train_slime.sandbox.contract import SAID_BYTES, Ran
@@ -24,9 +23,7 @@ class Descriptors:
         return _read(self._incoming, limit)
 
     def write(self, data: bytes) -> None:
-        unsent = memoryview(data)
-        while unsent:
-            unsent = unsent[_write(self._outgoing, unsent) :]
+        _write_all(self._outgoing, data)
 
     def stop_reading(self) -> None:
         os.close(self._incoming)
@@ -49,34 +46,23 @@ def run_to_its_end(start: Start, wait: Callable[[], int], orders: bytes, given: 
     wire = connect(start, {0: stdin, 1: stdout})
     try:
         with contextlib.suppress(OSError):  # Its status will say why.
+            try:
+                _write_all(feed, given)  # The guest takes all of it before it starts.
+            finally:
+                os.close(feed)
             wire.write(orders)
-        output = _converse(feed, given, printed, limit)
-        return None if output is None else Ran(wait(), bytes(output), wire.read(SAID_BYTES))
+        output = bytearray()
+        while chunk := _read(printed, _CHUNK_BYTES):
+            output += chunk
+            if len(output) > limit:
+                return None
+        return Ran(wait(), bytes(output), wire.read(SAID_BYTES))
     finally:
         wire.close()
         os.close(printed)
 
 
-def _converse(feed: int, given: bytes, printed: int, limit: int) -> bytearray | None:
-    """Write and read at once, or each side could wait for the other. Closes `feed`. None past the limit."""
-    os.set_blocking(feed, False)
-    unsent, output, feeding, reading = memoryview(given), bytearray(), [feed], [printed]
-    try:
-        while reading or feeding:
-            readable, writable, _ = select.select(reading, feeding, [])
-            if writable:
-                try:
-                    unsent = unsent[os.write(feed, unsent[:_CHUNK_BYTES]) :]
-                except BrokenPipeError:  # A program need not read all of its input.
-                    unsent = unsent[:0]
-                if not unsent:
-                    os.close(feeding.pop())
-            if readable:
-                output += (chunk := os.read(printed, _CHUNK_BYTES))
-                reading = reading if chunk else []
-                if len(output) > limit:
-                    return None
-        return output
-    finally:
-        if feeding:
-            os.close(feed)
+def _write_all(descriptor: int, data: bytes) -> None:
+    unsent = memoryview(data)
+    while unsent:
+        unsent = unsent[_write(descriptor, unsent) :]

@@ -1,7 +1,9 @@
+import platform
 import subprocess
 import sys
 
 import pytest
+from support import run
 
 from rl_train_slime.errors import UserError
 from rl_train_slime.sandbox import Limits, SandboxFault, check_backend
@@ -23,7 +25,8 @@ try:
 except UserError as error:
     print(error)
 """
-CREATE_RULESET, RESTRICT_SELF, ENOSYS, EPERM = 444, 446, 38, 1
+CREATE_RULESET, RESTRICT_SELF, SECCOMP = 444, 446, 317
+ENOSYS, EPERM, EBUSY = 38, 1, 16
 
 
 def check_where_filtered(number, code, backend="landlock"):
@@ -54,6 +57,13 @@ def test_without_landlock_it_refuses_and_the_weaker_backends_work(backend):
     assert "does not offer Landlock" in message
     assert "weaker uid" in message
     assert check_where_filtered(CREATE_RULESET, ENOSYS, "seccomp" if backend == "landlock" else backend) == "works\n"
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the call has another number")
+def test_where_calls_cannot_be_brokered_it_works_and_says_what_fails():
+    result = run(sys.executable, "-c", ON_A_HOST_THAT_FILTERS, SECCOMP, EBUSY, "landlock")
+    assert result.stdout == "works\n"
+    assert "chmod, utime and shutil.copy raise PermissionError" in result.stderr
 
 
 def test_a_child_that_cannot_be_confined_runs_nothing():

@@ -8,6 +8,7 @@ import pytest
 
 from rl_train_slime.errors import UserError
 from rl_train_slime.recipes import load_recipe
+from rl_train_slime.rewards import Answer, Grader
 from rl_train_slime.sandbox import WASM, Ending, Limits, Sandbox, SandboxFault, try_protections
 from rl_train_slime.sandbox.plain_source import IN_A_GUEST, IN_A_JUDGE
 
@@ -23,7 +24,8 @@ def run(in_guest):
 
 
 def test_it_holds_every_protection_and_has_no_scratch_folder():
-    assert [name for name, holds in try_protections(WASM).items() if not holds] == ["has a scratch folder"]
+    lacking = [name for name, holds in try_protections(WASM).items() if not holds]
+    assert lacking == ["has a scratch folder", "can set modes and times there"]
 
 
 @pytest.mark.parametrize(
@@ -41,6 +43,24 @@ def test_endless_work_runs_out_of_fuel_and_the_next_job_runs(run, source):
     outcome = run(source)
     assert (outcome.ending, outcome.detail) == (Ending.TIMEOUT, "used more than 1e+09 units of fuel")
     assert run("send(1)").messages == [1]
+
+
+def test_chmod_does_not_claim_success(run):
+    assert run("import os; os.chmod('absent', 0o600)").detail.startswith("PermissionError")
+
+
+def test_stdin_has_a_size_and_can_seek():
+    readers = [
+        "import os; data = os.read(0, os.fstat(0).st_size)",
+        "import sys; input(); sys.stdin.seek(0); data = sys.stdin.read()",
+        "import os; size = os.lseek(0, 0, os.SEEK_END); os.lseek(0, 0, os.SEEK_SET); data = os.read(0, size)",
+        "import io, os; data = io.FileIO(0).read(os.fstat(0).st_size)",
+        "data = open('/dev/stdin', 'rb').read()",
+    ]
+    label = {"inputs": ["1\n2 3\n", "4 \n" * 30_000], "outputs": ["6", "120000"]}
+    answers = [Answer("", f"```python\n{each}\nprint(sum(map(int, data.split())))\n```", label) for each in readers]
+    with Grader("stdio", Limits(backend=WASM), workers=1) as grader:
+        assert [(verdict.reward, verdict.detail) for verdict in grader.grade(answers)] == [(1, "")] * len(readers)
 
 
 def test_fuel_follows_cpu_seconds_unless_it_is_set(run):

@@ -13,7 +13,7 @@ import wit_world  # type: ignore[import-not-found]
 from rl_train_slime.sandbox import heap
 from rl_train_slime.sandbox.contract import Guest, Handler, Ran, Wire, ending_of
 from rl_train_slime.sandbox.wasm import immortal, protocol
-from rl_train_slime.sandbox.wasm.inside import library, likeness
+from rl_train_slime.sandbox.wasm.inside import library, likeness, stdin
 from rl_train_slime.sandbox.wasm.protocol import AS_TEXT, ENTRIES, packed, unpacked
 
 # Bound now, since a job may patch these modules.
@@ -118,7 +118,8 @@ library.preload()
 _SERVED = {entry: _warmed_up(entry) for entry in ENTRIES}
 library.take_along()
 likeness.imitate_a_large_machine()
-likeness.name_the_standard_streams()
+likeness.refuse_modes()
+stdin.imitate_a_file()
 # componentize-py would call this as each instance starts, and draw thousands of bytes from the server.
 random.seed = lambda *_, **__: None
 _ARGUMENTS = list(sys.argv)  # It also empties these.

@@ -1,10 +1,11 @@
 """Hides the ways in which WebAssembly's CPython would most often fail an answer that is right on Linux."""
 
-import builtins
+import errno
 import functools
 import importlib
 import math
 import operator
+import os
 import sys
 import threading
 import time
@@ -12,7 +13,6 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-_STREAMS = {"/dev/stdin": 0, "/dev/stdout": 1, "/dev/stderr": 2}
 _DEEPEST_THROUGH_C = 3000  # The C stack has 1 MiB, which holds little more than this many calls through a cache.
 
 
@@ -39,16 +39,13 @@ def hand_over_sleep(pass_time: Callable[[float], object]) -> None:
     _replace(time, sleep=sleep)
 
 
-def name_the_standard_streams() -> None:
-    real = builtins.open
+def refuse_modes() -> None:
+    """WASI has no modes, so Python's `chmod` would report success, even for a file that does not exist."""
 
-    @functools.wraps(real)
-    def open_a_stream_too(file: Any, *arguments: Any, **keywords: Any) -> Any:
-        if isinstance(file, str) and file in _STREAMS:
-            file, keywords = _STREAMS[file], keywords | {"closefd": False}
-        return real(file, *arguments, **keywords)
+    def chmod(path: Any, mode: int, **_: object) -> None:
+        raise PermissionError(errno.EPERM, os.strerror(errno.EPERM), path)
 
-    _replace(builtins, open=open_a_stream_too)
+    _replace(os, chmod=chmod)
 
 
 def imitate_a_large_machine() -> None:
