@@ -1,12 +1,15 @@
 """A reward in the form that TRL's `reward_funcs` takes."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
 from rl_train_slime.errors import UserError
-from rl_train_slime.rewards import Status, Verdict
+from rl_train_slime.rewards import Answer, Status, Verdict
+from rl_train_slime.rewards.extraction import END_OF_THINKING
 from rl_train_slime.rewards.mix import is_mix, parts_of
+from rl_train_slime.rewards.prefill import prefill_of
 from rl_train_slime.scoring.answers import make_answer, needs_label
 from rl_train_slime.trainers.settings import Settings, checked_settings
 from rl_train_slime.trainers.shared import grade
@@ -17,9 +20,9 @@ def trl_reward(
 ) -> Callable[..., list[float | None]]:
     """A function for `GRPOTrainer(reward_funcs=...)`. It gives None where the grader failed, or the label is None.
 
-    With `tokenizer`, it decodes the completions itself, since TRL's text can lack `</think>`. The settings are
-    `cpu_seconds`, `memory_mb`, `backend`, `fuel`, `workers`, `max_fault_rate`, `outage_seconds` and
-    `require_thinking`.
+    The chat template of `tokenizer`, or else of the trainer's own, shows whether a reply starts within a thought.
+    With `tokenizer`, every completion is decoded from its ids. The settings are `cpu_seconds`, `memory_mb`,
+    `backend`, `fuel`, `workers`, `max_fault_rate`, `outage_seconds` and `require_thinking`.
     """
     return _RewardFunction(checked_settings(reward, settings), label_column, tokenizer)
 
@@ -34,22 +37,37 @@ class _RewardFunction:
         self._settings, self._label_column, self._tokenizer = settings, label_column, tokenizer
 
     def __call__(self, prompts: Sequence[Any], completions: Sequence[Any], **columns: Any) -> list[float | None]:
-        if self._tokenizer is not None:
-            completions = [
-                self._tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False)
-                for tokens in columns["completion_ids"]
-            ]
+        # TRL passes no tokenizer, but `log_metric` is a method of the trainer, which has it.
+        trainer = getattr(columns.get("log_metric"), "__self__", None)
+        token_ids = columns.get("completion_ids") or [None] * len(completions)
         labels = self._labels(columns) if needs_label(self._settings.reward) else [""] * len(completions)
         # In a data set of several tasks, TRL's custom is None for the rows of another task.
         answers = {
-            index: make_answer(prompt, completion, label)
-            for index, (prompt, completion, label) in enumerate(zip(prompts, completions, labels, strict=True))
+            index: self._answer(trainer, *row, label)
+            for index, (*row, label) in enumerate(zip(prompts, completions, token_ids, labels, strict=True))
             if label is not None
         }
         verdicts = dict(zip(answers, grade(self._settings, list(answers.values())), strict=True))
         if verdicts and (log_metric := columns.get("log_metric")):
             self._log(list(verdicts.values()), log_metric)
         return [verdicts[index].reward if index in verdicts else None for index in range(len(completions))]
+
+    def _answer(self, trainer: Any, prompt: Any, completion: Any, token_ids: list[int] | None, label: Any) -> Answer:
+        """The answer, with the tags that the chat template wrote and those that TRL dropped when it decoded."""
+        answer = make_answer(prompt, completion, label)
+        tokenizer = getattr(trainer, "processing_class", None) if self._tokenizer is None else self._tokenizer
+        if tokenizer is not None and token_ids is not None:
+            decoded = tokenizer.decode(token_ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+            lost_a_tag = any(tag in decoded and tag not in answer.response for tag in ("<think>", END_OF_THINKING))
+            # With tools, the ids also hold their results, so TRL's own text is the better one.
+            if self._tokenizer is not None or (lost_a_tag and not getattr(trainer, "tools", None)):
+                answer = replace(answer, response=decoded)
+        if not isinstance(prompt, str) and getattr(tokenizer, "chat_template", None):
+            options = getattr(trainer, "chat_template_kwargs", {})
+            templated = tokenizer.apply_chat_template(prompt, tokenize=False, add_generation_prompt=True, **options)
+            if prefill_of(templated) != prefill_of(answer.prompt):
+                answer = replace(answer, prompt=templated)
+        return answer
 
     def _log(self, verdicts: Sequence[Verdict], log_metric: Callable[[str, float], None]) -> None:
         for status in Status:

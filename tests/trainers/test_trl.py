@@ -69,7 +69,7 @@ def test_mistakes_are_named():
         trl_reward("no_such_module:f")(prompts=[""], completions=[""], label=[""])
 
 
-def one_step(reward_for, prompt, label):
+def one_step(reward_for, prompt, label, template="</think>", **options):
     """A real step of a random model, whose few tokens are whole answers."""
     import tokenizers
     import transformers
@@ -80,7 +80,7 @@ def one_step(reward_for, prompt, label):
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, "<pad>"))
     core.decoder = tokenizers.decoders.Fuse()
     tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core, pad_token="<pad>", eos_token="<eos>", chat_template="</think>"
+        tokenizer_object=core, pad_token="<pad>", eos_token="<eos>", chat_template=template
     )
     tokenizer.add_tokens(["</think>"], special_tokens=True)
     transformers.set_seed(0)
@@ -91,7 +91,7 @@ def one_step(reward_for, prompt, label):
         model=transformers.AutoModelForCausalLM.from_config(config),
         processing_class=tokenizer,
         reward_funcs=reward_for(tokenizer),
-        args=GRPOConfig("out", use_cpu=True, bf16=False, pad_to_multiple_of=None, **sizes, **quiet),
+        args=GRPOConfig("out", use_cpu=True, bf16=False, pad_to_multiple_of=None, **sizes, **quiet, **options),
         train_dataset=Dataset.from_list([{"prompt": prompt, "label": label}]),
     )
     trainer.train()
@@ -109,6 +109,21 @@ def test_a_real_trainer_learns_from_it_even_if_the_tag_is_a_special_token(prompt
         passed, failed, no_answer = (logs[f"rewards/{name}/{status}"] for status in ("passed", "failed", "no_answer"))
         assert min(passed, failed, no_answer) > 0
         assert logs[f"rewards/{name}/mean"] == pytest.approx(passed - no_answer)
+
+
+@pytest.mark.parametrize("thinks", [True, False])
+def test_the_trainers_own_chat_template_shows_whether_the_model_thinks(thinks):
+    reward, given = trl_reward("kodcode"), {}
+
+    def noting(**columns):
+        # The tokens of RIGHT alone, and then after a `</think>`, which TRL's text lacks.
+        ours = {"completion_ids": [[3], [4, 2, 3]], "completions": [RIGHT, f"{WRONG}\n{RIGHT}"], "label": [TESTS] * 2}
+        given["rewards"] = reward(**columns | ours | {"prompts": [USER] * 2})
+        return [0.0] * len(columns["prompts"])
+
+    template = "<|assistant|>{{ '</think>' if quiet else '<think>' }}"
+    one_step(lambda _: noting, USER, TESTS, template, chat_template_kwargs={"quiet": not thinks})
+    assert given["rewards"] == [-1 if thinks else 1, 1]
 
 
 def test_trl_keeps_a_fault_out_of_the_baseline(own_reward, caplog):
