@@ -60,9 +60,11 @@ class _ChatServer(ThreadingHTTPServer):
 
 class _ChatHandler(BaseHTTPRequestHandler):
     def do_GET(self):
+        self.server.keys.add(self.headers["Authorization"])
         self._answer(200, {"data": [{"id": name} for name in self.server.models]})
 
     def do_POST(self):
+        self.server.keys.add(self.headers["Authorization"])
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(request | {"path": self.path, "authorization": self.headers["Authorization"]})
         if outcome := self.server.reply(request):  # Otherwise it hangs up.
@@ -84,7 +86,7 @@ class _ChatHandler(BaseHTTPRequestHandler):
 def chat_server(reply=echo, models=("tiny",)):
     """`reply` takes a request's body, and gives a status, a body and perhaps headers, or None."""
     with _ChatServer(("127.0.0.1", 0), _ChatHandler) as server:
-        server.reply, server.models, server.requests = reply, models, []
+        server.reply, server.models, server.requests, server.keys = reply, models, [], set()
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:

@@ -1,5 +1,7 @@
-"""Where the reward servers are, as the environment says."""
+"""Where the servers are, and which key is whose, as the environment says."""
 
+import contextlib
+import json
 from collections.abc import Mapping
 from urllib.parse import urlsplit
 
@@ -10,9 +12,12 @@ EXEC_VARIABLE = "EXEC_URL"
 TOKEN_VARIABLE = "RL_TRAIN_TOKEN"
 JUDGE_VARIABLE = "OPENAI_API_BASE"
 KEY_VARIABLE = "OPENAI_API_KEY"
+EVAL_KEY_VARIABLE = "EVAL_API_KEY"
 JUDGE_MODEL_VARIABLE = "JUDGE_MODEL"
 JUDGE_CHECK_VARIABLE = "JUDGE_CHECK"
 DEFAULT_CODERM_URL = "http://localhost:8100"
+_SDK_URL_VARIABLE = "OPENAI_BASE_URL"
+_SHORTEST_SECRET = 8
 
 
 def coderm_urls(environment: Mapping[str, str]) -> list[str]:
@@ -30,14 +35,27 @@ def judge_url(environment: Mapping[str, str]) -> str | None:
     return chat_url(given, JUDGE_VARIABLE) if given else None
 
 
-def chat_url(given: str, setting: str) -> str:
+def chat_url(given: str, setting: str, key_variable: str = KEY_VARIABLE) -> str:
     """The address that an OpenAI-compatible server's routes follow."""
-    if any(sign in given for sign in "@?#"):  # Not quoted, since it may hold a key.
-        raise UserError(f"{setting} has an '@', a '?' or a '#'. Give only the address, and any key in {KEY_VARIABLE}.")
+    # No message quotes it, since it may hold a key, or be one.
+    if any(sign in given for sign in "@?#"):
+        raise UserError(f"{setting} has an '@', a '?' or a '#'. Give only the address, and any key in {key_variable}.")
     if flaw := url_flaw(given):
-        raise UserError(f"{setting} {given!r} {flaw}. Write it as http://HOST:PORT/v1.")
+        raise UserError(f"{setting} {flaw}. Write it as http://HOST:PORT/v1.")
     url = given.rstrip("/").removesuffix("/chat/completions")
     return url if urlsplit(url).path else f"{url}/v1"
+
+
+def key_variable_for(url: str, environment: Mapping[str, str]) -> str:
+    """The variable with the key of the server that `eval` asks. OPENAI_API_KEY goes to no server but its own."""
+    if environment.get(EVAL_KEY_VARIABLE, "").strip():
+        return EVAL_KEY_VARIABLE
+    if not (owner := environment.get(JUDGE_VARIABLE, "").strip() or environment.get(_SDK_URL_VARIABLE, "").strip()):
+        return KEY_VARIABLE
+    with contextlib.suppress(UserError):
+        if chat_url(owner, "") == chat_url(url, ""):  # With the path, by which a proxy may choose the server.
+            return KEY_VARIABLE
+    return EVAL_KEY_VARIABLE
 
 
 def bearer_token(environment: Mapping[str, str], variable: str = TOKEN_VARIABLE) -> str:
@@ -46,6 +64,16 @@ def bearer_token(environment: Mapping[str, str], variable: str = TOKEN_VARIABLE)
     if not (token.isascii() and token.isprintable()):
         raise UserError(f"{variable} has a character that HTTP cannot send. Use printable ASCII only.")
     return token
+
+
+def without_secret(reply: bytes, secret: str) -> bytes:
+    """A server's reply with any echo of its key masked, so that no message or stored file can hold it."""
+    if len(secret) < _SHORTEST_SECRET or secret.isalpha():  # A placeholder such as EMPTY may be a word of an answer.
+        return reply
+    escaped = json.dumps(secret)[1:-1]
+    for spelling in (escaped.replace("/", "\\/"), escaped, secret):
+        reply = reply.replace(spelling.encode(), b"[secret]")
+    return reply
 
 
 def _listed(variable: str, environment: Mapping[str, str]) -> list[str]:

@@ -84,6 +84,7 @@ def test_no_more_requests_at_once_than_workers():
 
 GARBAGE = [(200, "text"), (200, {"choices": []}), completion("Yes."), completion('{"score": 7}'), completion(None)]
 GARBAGE += [completion("x" * (2 << 20)), completion('{"score": 1}', "content_filter")]
+GARBAGE += [completion('{"score": 0}', reason) for reason in ("insufficient_system_resource", None)]
 
 
 @pytest.mark.parametrize("fault", [None, (429, {}), (503, {}), (429, {}, {"Retry-After": "nan"}), *GARBAGE])
@@ -95,7 +96,8 @@ def test_a_passing_fault_is_retried(fault):
 
 @pytest.mark.parametrize(
     "fault",
-    [None, *GARBAGE, completion('{"score": 1}', "length"), completion(f"Your key is {KEY}")]
+    [None, *GARBAGE, completion(f"Your key is {KEY}"), completion(None, reasoning_content='{"score": 0}')]
+    + [completion('{"score": 1}', reason) for reason in ("length", "model_length")]
     + [(status, {"error": f"not with {KEY}"}) for status in (302, 400, 401, 404, 429, 500)],
 )
 def test_a_lasting_fault_is_no_verdict_and_is_not_remembered(fault):
@@ -191,6 +193,7 @@ def test_a_judge_that_repeats_the_answer_gives_it_nothing(answer):
     [
         (fair_judge, {"OPENAI_API_BASE": ""}, "needs a judge. Export OPENAI_API_BASE"),
         (fair_judge, {"OPENAI_API_BASE": f"http://user:{KEY}@localhost"}, "has an '@'"),
+        (fair_judge, {"OPENAI_API_BASE": KEY}, "does not start with http"),
         (fair_judge, {"JUDGE_MODEL": "other"}, "does not serve 'other'. Give model.judge or JUDGE_MODEL one of: tiny"),
         (fair_judge, {"JUDGE_CHECK": "no"}, "must be refuse or warn"),
         (lambda _: (401, {}), {"JUDGE_CHECK": "warn"}, "Check OPENAI_API_KEY"),

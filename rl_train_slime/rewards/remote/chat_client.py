@@ -17,13 +17,15 @@ from weakref import WeakSet
 import httpx
 
 from rl_train_slime.errors import UserError, printable, some_of
-from rl_train_slime.rewards.addresses import KEY_VARIABLE, bearer_token, chat_url
+from rl_train_slime.rewards.addresses import KEY_VARIABLE, bearer_token, chat_url, without_secret
 from rl_train_slime.rewards.extraction import END_OF_THINKING
 
 _LONGEST_RETRY_AFTER = 60.0
 _CONNECT_SECONDS = 10
 _LISTING_SECONDS = 30
-_UNFINISHED = ("abort", "error", "content_filter")
+STOPPED = frozenset({"stop", "eos", "eos_token", "end_turn", "stop_sequence"})
+"""What servers give as the `finish_reason` of a reply that the model itself ended."""
+_OUT_OF_TOKENS = frozenset({"length", "model_length", "max_tokens", "model_context_window_exceeded"})
 _CONNECTED = ("connection.connect_tcp.complete", "connection.start_tls.complete")
 
 
@@ -32,6 +34,8 @@ class Reply:
     text: str
     """With any thinking, between its tags."""
     truncated: bool
+    thought_closed: bool = False
+    """The chat template is known to have ended the thought, so the reply need not."""
 
 
 class Refused(Exception):
@@ -51,14 +55,23 @@ class Garbled(Unavailable):
 
 
 class ChatClient:
-    """`url_setting` and `model_setting` are what the user calls the two, for messages."""
+    """`url_setting` and `model_setting` are what the user calls the two, for messages.
+
+    The server gets the key in `key_variable`, and no other.
+    """
 
     def __init__(
-        self, url: str, url_setting: str, model_setting: str, environment: Mapping[str, str], reply_mb: int = 16
+        self,
+        url: str,
+        url_setting: str,
+        model_setting: str,
+        environment: Mapping[str, str],
+        key_variable: str = KEY_VARIABLE,
+        reply_mb: int = 16,
     ) -> None:
-        self.url = chat_url(url, url_setting)
+        self.url = chat_url(url, url_setting, key_variable)
         self._url_setting, self._model_setting, self._reply_mb = url_setting, model_setting, reply_mb
-        self._key = bearer_token(environment, KEY_VARIABLE)
+        self._key_variable, self._key = key_variable, bearer_token(environment, key_variable)
         self._headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
         self._headers |= {"Authorization": f"Bearer {self._key}"} if self._key else {}
         # A bare transport ignores proxy variables, which must not get the key, and logs no line for each request.
@@ -85,7 +98,7 @@ class ChatClient:
         """Raises Refused, Unavailable, or UserError if no request could ever work."""
         status, body, headers = self._exchange("POST", "chat/completions", json.dumps(request), seconds)
         if status == httpx.codes.OK:
-            return _reply_in(_json(body))
+            return self._reply_in(_json(body))
         self._raise_if_passing(status, body, headers)
         cause = self._described(status, body)
         if status in (404, 405) or status < 400:
@@ -123,12 +136,34 @@ class ChatClient:
                         raise Unavailable(f"no whole reply in {seconds:g} s")
         except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
             raise Unavailable(self.quoted(f"{type(error).__name__}: {error}")) from None
+        received = without_secret(bytes(body), self._key)
         # A key may be good for completions and not for the list of models.
         if response.status_code == 401 or (response.status_code == 403 and method == "POST"):
             remedy = "Check" if self._key else "Put its key in"
-            cause = self._described(response.status_code, bytes(body)).rstrip(".")
-            raise UserError(f"{self.url} refused access, with {cause}. {remedy} {KEY_VARIABLE}.")
-        return response.status_code, bytes(body), response.headers
+            cause = self._described(response.status_code, received).rstrip(".")
+            raise UserError(f"{self.url} refused access, with {cause}. {remedy} {self._key_variable}.")
+        return response.status_code, received, response.headers
+
+    def _reply_in(self, body: Any) -> Reply:
+        match body:
+            case {"choices": [{"message": dict(message)} as choice, *_]}:
+                # A server that never says why a reply ended leaves the field out. Null means that it has not ended.
+                reason, content = str(choice.get("finish_reason", "stop")).lower(), message.get("content")
+            case _:
+                raise Garbled("the reply is not a chat completion")
+        truncated = reason in _OUT_OF_TOKENS
+        if not truncated and reason not in STOPPED:
+            raise Garbled(f"the server ended the reply with the finish_reason '{self.quoted(reason)}'")
+        if not isinstance(content, str | None):
+            raise Garbled("the reply's content is not text")
+        # A server's parser moves the thinking into a field of its own, and drops the tags that the rewards look for.
+        thinking = message.get("reasoning_content") or message.get("reasoning")
+        if thinking and isinstance(thinking, str):
+            ending = f"{END_OF_THINKING}{content}" if content else ""
+            return Reply(f"<think>{thinking}{ending}", truncated or not ending)
+        if content is None and not truncated:
+            raise Garbled("the reply has no content")
+        return Reply(content or "", truncated)
 
     def _trace(self, event: str, details: Mapping[str, Any]) -> None:
         if event in _CONNECTED:
@@ -177,22 +212,3 @@ def _models_in(body: Any) -> list[str]:
         case {"data": list(entries)}:
             return [str(entry["id"]) for entry in entries if isinstance(entry, dict) and "id" in entry]
     return []
-
-
-def _reply_in(body: Any) -> Reply:
-    match body:
-        case {"choices": [{"finish_reason": str(reason)}, *_]} if reason in _UNFINISHED:
-            raise Garbled(f"the server ended the reply with '{reason}'")
-        case {"choices": [{"message": dict(message)} as choice, *_]} if _has_text(message):
-            text, truncated = message.get("content") or "", choice.get("finish_reason") == "length"
-        case _:
-            raise Garbled("the reply is not a chat completion")
-    # A server's parser moves the thinking into a field of its own, and drops the tags that the rewards look for.
-    thinking = message.get("reasoning_content") or message.get("reasoning")
-    if thinking and isinstance(thinking, str):
-        text = f"<think>{thinking}{END_OF_THINKING}{text}" if text else f"<think>{thinking}"
-    return Reply(text, truncated)
-
-
-def _has_text(message: dict[str, Any]) -> bool:
-    return isinstance(message.get("content"), str | None) and bool({"content", "reasoning_content"} & message.keys())

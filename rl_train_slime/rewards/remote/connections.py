@@ -9,7 +9,7 @@ from typing import Any
 
 import httpx
 
-from rl_train_slime.rewards.addresses import TOKEN_VARIABLE
+from rl_train_slime.rewards.addresses import TOKEN_VARIABLE, without_secret
 from rl_train_slime.rewards.contract import Verdict
 from rl_train_slime.rewards.remote.failures import Busy, Hang, Refusal, Silence
 from rl_train_slime.rewards.remote.routes import Route
@@ -52,7 +52,7 @@ class Connections:
             # Once it has connected, an error's own text can quote a header, and so the token.
             cause = f": {error}" if isinstance(error, httpx.ConnectError) and str(error) else ""
             raise Silence(f"{self._url} gave no reply ({type(error).__name__}{cause})") from None
-        return self._read(reply, content)
+        return self._read(reply, without_secret(content, self._token))
 
     async def close(self) -> None:
         while self._idle:
