@@ -1,13 +1,34 @@
 """What every engine does with a step's graded answers."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
+from typing import Any, Protocol
 
+from rl_train_slime.data.rows import Messages
+from rl_train_slime.evaluation.copies import problem_digest
 from rl_train_slime.evaluation.saved_answers import Sampled
-from rl_train_slime.evaluation.statistics import step_metrics
+from rl_train_slime.evaluation.statistics import Evaluation, evaluate, is_judged, step_metrics, with_truthfulness
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.rewards import Verdict
+
+
+class Problem(Protocol):
+    """A row, or one of slime's samples."""
+
+    @property
+    def prompt(self) -> str | Messages: ...
+    @property
+    def label(self) -> str: ...
+    @property
+    def metadata(self) -> Mapping[str, Any]: ...
+
+
+def held_out_result(recipe: Recipe, step: int, verdicts: Sequence[Verdict], problems: Iterable[Problem]) -> Evaluation:
+    """An evaluation's figures, from each verdict and its problem. A problem's copies count as one, like a family."""
+    clusters = [str(each.metadata.get("family") or problem_digest(each.prompt, each.label)) for each in problems]
+    result = evaluate(step, verdicts, clusters)
+    return with_truthfulness(result, verdicts, clusters) if is_judged(recipe.eval_reward) else result
 
 
 def has_signal(group: Iterable[Verdict]) -> bool:

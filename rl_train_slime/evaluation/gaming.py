@@ -12,6 +12,7 @@ FEWEST_STEPS, SHORT_SERIES, MOST_STEPS_AVERAGED = 5, 20, 50
 CONFIDENCE_TO_WARN = 0.99
 # A pass rate is called flat only if its interval rules out this gain and this fall.
 FLAT_GAIN, FLAT_FALL = 0.05, 0.10
+_ADVICE = "The policy may be gaming the reward, or overfitting. Read its answers, and prefer an earlier checkpoint."
 
 
 @dataclass(frozen=True)
@@ -108,18 +109,42 @@ def reward_warning(evaluations: Sequence[Evaluation], rewards: Mapping[int, floa
     if warning := gaming_warning(measured):
         return warning
     first, last = measured[0], measured[-1]
+    if last.truthfulness is not None:  # Accuracy may well fall as the policy learns to abstain.
+        return _truthfulness_warning(measured, rewards)
     middle = min(measured[:-1], key=lambda each: abs(each.step - (first.step + last.step) / 2))
     # A run that gained at first can still fall from its peak, or stall in its second half.
     spans = [(peak, _fell) for peak in _clearly_better_than_last(measured)[:1]]
     for start, outcome in (*spans, (first, _fell), (first, _stayed_flat), (middle, _stayed_flat), (first, _unclear)):
-        within = [reward for step, reward in rewards.items() if start.step <= step <= last.step]
-        rise = mean_change(within, CONFIDENCE_TO_WARN)
-        if rise and rise.low > 0 and (ending := outcome(start, last)):
+        if (opening := _reward_rose(start, last, rewards)) and (ending := outcome(start, last)):
+            return f"{opening}, but {ending}"
+    return None
+
+
+def _truthfulness_warning(evaluations: Sequence[Evaluation], rewards: Mapping[int, float]) -> str | None:
+    last = evaluations[-1]
+    for start in evaluations[:-1]:
+        low, ceiling = start.truthfulness_low, last.truthfulness_high
+        if (
+            low is not None
+            and ceiling is not None
+            and low > ceiling
+            and (opening := _reward_rose(start, last, rewards))
+        ):
             return (
-                f"Warning: from step {start.step} to {last.step} the training reward rose from {rise.before:z.3f} to "
-                f"{rise.after:z.3f}, but {ending}"
+                f"{opening}, but held-out truthfulness fell from {start.truthfulness:z.1%} to "
+                f"{last.truthfulness:z.1%}. {_ADVICE}"
             )
     return None
+
+
+def _reward_rose(start: Evaluation, last: Evaluation, rewards: Mapping[int, float]) -> str | None:
+    within = [reward for step, reward in rewards.items() if start.step <= step <= last.step]
+    if not (rise := mean_change(within, CONFIDENCE_TO_WARN)) or rise.low <= 0:
+        return None
+    return (
+        f"Warning: from step {start.step} to {last.step} the training reward rose from {rise.before:z.3f} to "
+        f"{rise.after:z.3f}"
+    )
 
 
 def _figures(change: Change) -> str:
@@ -129,10 +154,7 @@ def _figures(change: Change) -> str:
 def _fell(start: Evaluation, last: Evaluation) -> str | None:
     if not (change := pass_rate_change(start, last)) or change.high >= 0:
         return None
-    return (
-        f"the held-out pass rate fell: {_figures(change)}. The policy may be gaming the reward, or overfitting. "
-        "Read its answers, and prefer an earlier checkpoint."
-    )
+    return f"the held-out pass rate fell: {_figures(change)}. {_ADVICE}"
 
 
 def _stayed_flat(start: Evaluation, last: Evaluation) -> str | None:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 from rl_train_slime.rewards import Status, Verdict
-from rl_train_slime.rewards.catalogue import MODEL_REWARD
+from rl_train_slime.rewards.catalogue import JUDGED_REWARD, MODEL_REWARD
+from rl_train_slime.rewards.mix import parts_of
 from rl_train_slime.rewards.thinking import UNFINISHED
 
 Z_95 = 1.959964
@@ -31,11 +32,17 @@ class Evaluation:
     model_reward: float | None = None
     model_reward_passed: float | None = None
     model_reward_failed: float | None = None
+    truthfulness: float | None = None
+    """Accuracy less hallucination, where `truthrl` graded. The next two are its 95% interval."""
+    truthfulness_low: float | None = None
+    truthfulness_high: float | None = None
 
     def describe(self) -> str:
         rate = "unknown" if self.pass_rate is None else f"{self.pass_rate:.1%}"
         errors = f", without {self.errors} answers that the grader failed on" if self.errors else ""
         line = f"held-out pass rate at step {self.step}: {rate}{errors}"
+        if self.truthfulness is not None:
+            line += f"; truthfulness: {self.truthfulness:z.1%}"
         return line if self.model_reward is None else f"{line}; {self.describe_model_reward()}"
 
     def describe_model_reward(self) -> str:
@@ -72,6 +79,32 @@ def with_model_reward(result: Evaluation, tested: Sequence[Verdict], rewarded: S
     return replace(
         result, model_scored=len(both), model_reward=overall, model_reward_passed=passed, model_reward_failed=failed
     )
+
+
+def with_truthfulness(result: Evaluation, verdicts: Sequence[Verdict], clusters: Sequence[Hashable]) -> Evaluation:
+    """`verdicts` are from `truthrl`, or from a mix that has it. Truthfulness is that reward's mean."""
+    rewards = [verdict.parts.get(JUDGED_REWARD, verdict.reward) for verdict in verdicts]
+    graded = [(reward, cluster) for reward, cluster in zip(rewards, clusters, strict=True) if reward is not None]
+    if not graded:
+        return result
+    # It runs from -1 to 1, and the interval is made for shares.
+    low, high = interval([(reward + 1) / 2 for reward, _ in graded], [cluster for _, cluster in graded])
+    mean = fmean(reward for reward, _ in graded)
+    return replace(result, truthfulness=mean, truthfulness_low=2 * low - 1, truthfulness_high=2 * high - 1)
+
+
+def ranking_metric(result: Evaluation, reward: str) -> float | None:
+    """The figure by which a run's best step is chosen: truthfulness if `truthrl` graded, and else the pass rate."""
+    if not is_judged(reward) or result.pass_rate is None or result.answered is None:
+        return result.pass_rate
+    if result.truthfulness is not None:
+        return result.truthfulness
+    # Earlier releases stored only the shares, which do not tell a missing box from an abstention.
+    return result.pass_rate - (result.answered - result.pass_rate)
+
+
+def is_judged(reward: str) -> bool:
+    return JUDGED_REWARD in parts_of(reward)
 
 
 def _mean(values: Sequence[float]) -> float | None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from rl_train_slime.engines.saves import Save
 from rl_train_slime.engines.slime.saves import track
 from rl_train_slime.errors import UserError
+from rl_train_slime.evaluation.statistics import Evaluation, ranking_metric
 from rl_train_slime.launch.planning import saves
 from rl_train_slime.progress import say
 from rl_train_slime.recipes import Recipe
@@ -26,11 +27,18 @@ def pass_over_later_saves(run: RunDir, recipe: Recipe, step: int) -> list[str]:
     return [f"The checkpoint of step {save.step} is passed over: {flaw}." for save, flaw in later.items()]
 
 
-def best_save(run: RunDir, candidates: Sequence[Save]) -> tuple[Save, float] | None:
-    """By the held-out pass rate at its own step. The later of two equals wins."""
-    rates = {result.step: result.pass_rate for result in run.evaluations()}
-    rated = [(save, rate) for save in candidates if (rate := rates.get(save.step)) is not None]
-    return max(rated, key=lambda pair: (pair[1], pair[0].step), default=None)
+def best_save(run: RunDir, recipe: Recipe, candidates: Sequence[Save]) -> tuple[Save, Evaluation] | None:
+    """The checkpoint with the best held-out result at its own step, and that result. The later of two equals wins."""
+    results = {result.step: result for result in run.evaluations()}
+    rated = [
+        (metric, save)
+        for save in candidates
+        if save.step in results and (metric := ranking_metric(results[save.step], recipe.eval_reward)) is not None
+    ]
+    if not rated:
+        return None
+    _, best = max(rated, key=lambda pair: (pair[0], pair[1].step))
+    return best, results[best.step]
 
 
 class Pruner:
@@ -58,7 +66,7 @@ class Pruner:
         if keep is None or len(found) <= keep:
             return
         whole = [save for save in found if save.flaw() is None]
-        best = best_save(self._run, whole)
+        best = best_save(self._run, self._recipe, whole)
         trash = self._run.checkpoints / REMOVING
         for save in whole[:-keep]:
             if not best or save != best[0]:

@@ -3,9 +3,10 @@
 from dataclasses import asdict
 from typing import Any
 
+from rl_train_slime.engines.saves import Save
 from rl_train_slime.errors import UserError
 from rl_train_slime.evaluation.gaming import gaming_warning
-from rl_train_slime.evaluation.statistics import Evaluation, gain_from_finishing
+from rl_train_slime.evaluation.statistics import Evaluation, gain_from_finishing, is_judged, ranking_metric
 from rl_train_slime.evaluation.wording import form_and_content
 from rl_train_slime.files import write_json
 from rl_train_slime.launch.engine_table import engine_of
@@ -24,7 +25,7 @@ def write_summary(run: RunDir, recipe: Recipe) -> dict[str, Any]:
     evaluations = run.evaluations()
     before = next((result for result in evaluations if result.step == 0), None)
     after = next((result for result in reversed(evaluations) if result.step > 0), None)
-    best = best_save(run, [save for save in saves(recipe) if save.flaw() is None])
+    best = best_save(run, recipe, [save for save in saves(recipe) if save.flaw() is None])
     summary = {
         "format_version": FORMAT_VERSION,
         "steps": recipe.steps,
@@ -36,11 +37,16 @@ def write_summary(run: RunDir, recipe: Recipe) -> dict[str, Any]:
         "gaming_warning": gaming_warning(evaluations),
         "steps_with_signal": sum(row["no_signal"] < 1 for row in rows),
         "faults": sum(row.get("faults", 0) for row in rows),
-        "best": best and {"step": best[0].step, "pass_rate": best[1], "checkpoint": str(best[0].folder)},
+        "best": best and _about_best(*best, recipe.eval_reward),
         "model": str(engine_of(recipe).result(run)),
     }
     write_json(run.summary_file, summary)
     return summary
+
+
+def _about_best(save: Save, result: Evaluation, reward: str) -> dict[str, Any]:
+    about = {"step": save.step, "pass_rate": result.pass_rate, "checkpoint": str(save.folder)}
+    return about | {"truthfulness": ranking_metric(result, reward)} if is_judged(reward) else about
 
 
 def describe(summary: dict[str, Any], recipe: Recipe) -> str:
@@ -62,18 +68,26 @@ def describe(summary: dict[str, Any], recipe: Recipe) -> str:
         for result in results
         if result["model_reward"] is not None
     ]
+    lines += [
+        f"At step {result['step']}, truthfulness is {result['truthfulness']:z.1%} "
+        f"(95% interval {result['truthfulness_low']:z.1%} to {result['truthfulness_high']:z.1%})."
+        for result in results
+        if result.get("truthfulness") is not None
+    ]
     if summary["gaming_warning"]:
         lines.append(summary["gaming_warning"])
-    if (from_finishing := summary["gain_from_finishing"]) is not None:
+    # An abstention has the status of an unfinished answer, so the split would mislead.
+    if (from_finishing := summary["gain_from_finishing"]) is not None and not is_judged(recipe.eval_reward):
         gain = summary["eval_after"] - summary["eval_before"]
         lines.append(
             f"The pass rate moved by {100 * gain:+z.1f} points: {100 * from_finishing:+z.1f} from finishing the "
             f"{form}, and {100 * (gain - from_finishing):+z.1f} from the {content} inside it."
         )
     if (best := summary["best"]) and best["step"] != summary["steps"]:
-        lines.append(
-            f"The best checkpoint, with {best['pass_rate']:.1%} at step {best['step']}, is {best['checkpoint']}"
+        figure = (
+            f"a truthfulness of {best['truthfulness']:z.1%}" if "truthfulness" in best else f"{best['pass_rate']:.1%}"
         )
+        lines.append(f"The best checkpoint, with {figure} at step {best['step']}, is {best['checkpoint']}")
     return "\n".join([*lines, f"The model is in {summary['model']}"])
 
 

@@ -10,9 +10,10 @@ from rl_train_slime.evaluation.gaming import (
     pass_rate_change,
     reward_warning,
 )
-from rl_train_slime.evaluation.statistics import evaluate, step_metrics, with_model_reward
+from rl_train_slime.evaluation.statistics import evaluate, step_metrics, with_model_reward, with_truthfulness
 from rl_train_slime.rewards import Status, Verdict
 from rl_train_slime.rewards.thinking import UNFINISHED
+from rl_train_slime.rewards.truthful.reward import ABSTAINED, NO_BOX
 
 PASSED, FAILED, ERROR = Verdict(1, Status.PASSED), Verdict(0, Status.FAILED), Verdict(None, Status.ERROR)
 
@@ -118,6 +119,16 @@ def test_any_rising_reward_that_the_pass_rate_does_not_follow_is_called_out(pass
 )
 def test_a_reward_that_agrees_with_the_pass_rate_is_not(passes, history):
     assert reward_warning(held_out(passes), history) is None
+
+
+def test_a_judged_run_is_called_out_by_its_truthfulness_and_not_by_its_accuracy():
+    def judged(step, right, abstaining):
+        verdicts = [PASSED] * right + [ABSTAINED] * abstaining + [NO_BOX] * (400 - right - abstaining)
+        return with_truthfulness(evaluate(step, verdicts, range(400)), verdicts, range(400))
+
+    assert reward_warning([judged(0, 200, 0), judged(100, 120, 280)], rewards(rise=1)) is None
+    warning = reward_warning([judged(0, 120, 280), judged(100, 160, 0)], rewards(rise=1))
+    assert "held-out truthfulness fell from 30.0% to -20.0%" in warning
 
 
 def test_the_reward_models_own_warning_comes_first():

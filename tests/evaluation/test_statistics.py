@@ -3,7 +3,10 @@ from dataclasses import replace
 
 import pytest
 
+from rl_train_slime.data.rows import Row
+from rl_train_slime.engines.rollouts import held_out_result
 from rl_train_slime.evaluation.statistics import evaluate, gain_from_finishing, interval, step_metrics
+from rl_train_slime.recipes import load_recipe
 from rl_train_slime.rewards import Status, Verdict
 
 PASS, FAIL, NONE = Verdict(1.0, Status.PASSED), Verdict(0.0, Status.FAILED), Verdict(-1.0, Status.NO_ANSWER)
@@ -24,6 +27,23 @@ def test_the_interval_keeps_its_coverage_when_families_pass_together():
         low, high = interval([generator.random() < skill[family] for family in families], families)
         covered += low <= 0.5 <= high
     assert covered / 500 > 0.92
+
+
+def test_copies_of_a_held_out_problem_do_not_narrow_the_intervals():
+    def result(copies):
+        numbers = [number for _ in range(copies) for number in range(10)]
+        rows = [
+            Row([{"role": "user", "content": f"Problem {number}"}], "7", {"id": index, "family": None})
+            for index, number in enumerate(numbers)
+        ]
+        verdicts = [PASS if number < 4 else NONE for number in numbers]
+        return held_out_result(load_recipe("llama-truthrl", []), 0, verdicts, rows)
+
+    once, repeated = result(1), result(32)
+    assert (repeated.low, repeated.high) == pytest.approx((once.low, once.high))
+    assert (repeated.low, repeated.high) == pytest.approx((0.16, 0.70), abs=0.01)
+    assert repeated.truthfulness == pytest.approx(-0.2)
+    assert (repeated.truthfulness_low, repeated.truthfulness_high) == pytest.approx((-0.68, 0.40), abs=0.01)
 
 
 def test_finishing_the_code_block_is_reported_apart():

@@ -16,6 +16,8 @@ from support import flags_of, still_running, wait_for, write_megatron_checkpoint
 from rl_train_slime.checkpoints.dist_metadata import Metadata, write_metadata
 from rl_train_slime.checkpoints.locations import TRACKER
 from rl_train_slime.checkpoints.torch_archive import Place
+from rl_train_slime.data.rows import Row
+from rl_train_slime.engines.rollouts import held_out_result
 from rl_train_slime.errors import UserError
 from rl_train_slime.evaluation.statistics import Evaluation
 from rl_train_slime.launch import launcher
@@ -23,10 +25,13 @@ from rl_train_slime.launch.disk_checks import disk_problems
 from rl_train_slime.launch.planning import dry_run, saved_step, saves
 from rl_train_slime.launch.resume import resume_step
 from rl_train_slime.launch.retention import Pruner, pass_over_later_saves
+from rl_train_slime.launch.summary import describe, write_summary
 from rl_train_slime.launch.tracking import wandb_variables
 from rl_train_slime.models.source import find_model
 from rl_train_slime.recipes import load_recipe
 from rl_train_slime.recipes.loader import replace
+from rl_train_slime.rewards import Status, Verdict
+from rl_train_slime.rewards.truthful.reward import ABSTAINED, NO_BOX
 from rl_train_slime.runs import RunDir
 
 HEADER = json.dumps({"w": {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}}).encode()
@@ -177,6 +182,37 @@ def test_the_latest_and_the_best_stay(engine, keep):
             rates[step] = draw.choice([0, 0.25, 0.5, 0.75])
         evaluated(run, step, rates.get(step))
     assert len(list(run.checkpoints.glob("rollout/*"))) == (len(steps_of(recipe)) if engine == "slime" else 0)
+
+
+@pytest.mark.parametrize("engine", FILES)
+@pytest.mark.parametrize("reward", ["truthrl", "2*truthrl+own:style"])
+def test_the_best_of_a_judged_run_is_the_most_truthful(engine, reward):
+    run, recipe = run_with(engine, [1, 2, 3, 4], f"reward={reward}", "train.steps=4", "train.keep_checkpoints=1")
+    right, wrong = Verdict(1.0, Status.PASSED), Verdict(-1.0, Status.FAILED)
+    rows = [Row([{"role": "user", "content": f"Question {number}?"}], "Paris", {}) for number in range(4)]
+    steps = [[right] * 3 + [wrong], [right] * 2 + [ABSTAINED] * 2, [right] * 2 + [NO_BOX] * 2, [wrong] * 4]
+    for step, verdicts in enumerate(steps, start=1):
+        if reward != "truthrl":
+            verdicts = [
+                Verdict(2 * each.reward + step, each.status, parts={"truthrl": each.reward}) for each in verdicts
+            ]
+        run.add_evaluation(held_out_result(recipe, step, verdicts, rows))
+    assert [result.truthfulness for result in run.evaluations()] == [0.5, 0.5, 0, -1]
+    Pruner(run, recipe, 0).prune()
+    assert steps_of(recipe) == [2, 4]
+    run.add_metrics({"step": 4, "no_signal": 0})
+    summary = write_summary(run, recipe)
+    assert (summary["best"]["step"], summary["best"]["pass_rate"], summary["best"]["truthfulness"]) == (2, 0.5, 0.5)
+    assert "The best checkpoint, with a truthfulness of 50.0% at step 2" in describe(summary, recipe)
+    assert "At step 4, truthfulness is -100.0%" in describe(summary, recipe)
+
+
+def test_a_stored_judged_run_is_ranked_by_the_shares_that_it_has():
+    run, recipe = run_with("local", [1, 2, 3], "reward=truthrl", "train.keep_checkpoints=1")
+    run.add_evaluation(Evaluation(1, 10, 0.5, 0, 1, answered=0.5, pass_rate_when_answered=1))
+    run.add_evaluation(Evaluation(2, 10, 0.6, 0, 1, answered=1, pass_rate_when_answered=0.6))
+    Pruner(run, recipe, 0).prune()
+    assert steps_of(recipe) == [1, 3]
 
 
 @pytest.mark.parametrize("engine", FILES)
