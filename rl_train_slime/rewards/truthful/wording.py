@@ -15,8 +15,10 @@ _SPACE = re.compile(r"\\(?:[\s,;:]|q?quad(?![a-zA-Z]))|(?<=\S)~(?=\S)")
 _ESCAPE = re.compile(r"\\(?=[%$&#_'])")
 _DEEPEST_WRAPPING = 4
 _THOUSANDS = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:,\d{3})+(?![\d]|,\d)")
-# "A" may be an answer by itself, or the first of several letters.
-_ARTICLE = re.compile(r"(?<![\w.'-])(?:a|an|the) (?=\W*\w\S)")
+# "A" may be an answer by itself, the first of several letters, or a name, as in "hepatitis A virus" and "A minor".
+_ARTICLE = re.compile(
+    r"(?:(?<![\w.'-])(?:an|the)|\A[\"(]?a(?! (?:major|minor|sharp|flat|positive|negative|and|or)\b)) (?=\W*\w\S)"
+)
 _MARK = re.compile(
     r"""(?P<meaningful>
         (?<=\d)[^\w\s]+(?=\d)  # 1.5, 1/2, 2-1
