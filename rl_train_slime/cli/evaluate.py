@@ -33,7 +33,7 @@ def evaluate(
         str | None, typer.Option(metavar="M", help="A hub id, a folder, a LoRA adapter or a run directory.")
     ] = None,
     url: Annotated[
-        str | None, typer.Option(metavar="U", help="An OpenAI-compatible server. Its key is in OPENAI_API_KEY.")
+        str | None, typer.Option(metavar="U", help="An OpenAI-compatible server. Its key is in EVAL_API_KEY.")
     ] = None,
     samples: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Rows of task_id, and solution, completion or response.")
@@ -54,7 +54,8 @@ def evaluate(
     """Measure a model's pass rate on a benchmark.
 
     Give one of --model, --url and --samples. DIR/summary.json has pass@1. Answers that the server or the grader
-    failed on are left out, and the exit status is then 3.
+    failed on are left out, and the exit status is then 3. A run's model is prompted as it was in training, and
+    data.system_prompt=TEXT does the same for any other.
     """
     from rl_train_slime.evaluator import command
     from rl_train_slime.evaluator.options import Options

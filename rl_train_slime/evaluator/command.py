@@ -3,17 +3,23 @@
 import contextlib
 import importlib.util
 import os
+import shlex
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from rl_train_slime.data.reading import is_pipe
 from rl_train_slime.data.spool import Spool
 from rl_train_slime.errors import UserError, printable
 from rl_train_slime.evaluator.answering import FromFile, FromModel
 from rl_train_slime.evaluator.benchmarks import find_benchmark
-from rl_train_slime.evaluator.directory import JUDGE, REWARD_SOURCE, EvalDir
+from rl_train_slime.evaluator.benchmarks.contract import Benchmark
+from rl_train_slime.evaluator.benchmarks.prepared import PREPARED, PREPARED_ANSWERED, PREPARED_VERBATIM
+from rl_train_slime.evaluator.directory import JUDGE, REWARD_SOURCE, RUN, EvalDir
 from rl_train_slime.evaluator.grading import grade
 from rl_train_slime.evaluator.options import Options
 from rl_train_slime.evaluator.problems import Problems, digest_of
+from rl_train_slime.evaluator.run_settings import arguments_added, run_of, with_run_settings
 from rl_train_slime.evaluator.summary import Summary
 from rl_train_slime.files import write_json
 from rl_train_slime.progress import say
@@ -29,11 +35,13 @@ from rl_train_slime.scoring.settings import grading_recipe
 def evaluate(options: Options) -> Summary:
     benchmark, file = find_benchmark(options.benchmark, options.file)
     options.check(benchmark)
-    recipe = grading_recipe(options.reward or "kodcode", [*benchmark.settings, *options.overrides])
     folder = EvalDir(options.out)
     folder.check_usable()
+    kept = folder.settings_to_keep()
+    options, from_run, notes = _with_run(options, benchmark, file, kept)
+    recipe = grading_recipe(options.reward or "kodcode", [*benchmark.settings, *options.grading_overrides])
     with Spool(options.out) as spool:
-        problems = Problems(benchmark, file, options.selection, spool, options.reward)
+        problems = _read_problems(options, benchmark, file, spool, kept.get("problems"))
         recipe = recipe.model_copy(update={"reward": _reward_for(problems, options.reward, recipe.sandbox.backend)})
         source = (
             FromFile(options.samples, options, problems)
@@ -41,12 +49,12 @@ def evaluate(options: Options) -> Summary:
             else FromModel(options, options.sampling(recipe.model.thinking), problems)
         )
         grader = _checked_grader(recipe)
-        settings = _settings(options, problems, recipe) | grader | source.settings
+        settings = _settings(options, problems, recipe) | grader | source.settings | from_run
         with folder.locked():
             try:
                 history = folder.begin(settings, len(problems.tasks))
                 collected = source.collect(folder.answers)
-                collected.notes += history
+                collected.notes += history + notes
                 verdicts = grade(collected.samples, problems, recipe, folder.verdicts)
                 summary = Summary(problems, collected, verdicts, options.ks, settings)
                 folder.scores.replace(summary.scores)
@@ -60,6 +68,34 @@ def evaluate(options: Options) -> Summary:
                 ) from None
     say(f"Wrote {folder.summary_file}.")
     return summary
+
+
+def _with_run(
+    options: Options, benchmark: Benchmark, file: str | None, kept: dict[str, Any]
+) -> tuple[Options, dict[str, str], list[str]]:
+    """The options with the settings of the run that --model is of, what eval.json records of that, and notes."""
+    if not (run := options.model and run_of(options.model)):
+        return options, {}, []
+    used = with_run_settings(options, run, benchmark, file)
+    added = shlex.join(arguments_added(options, used))
+    if kept and RUN not in kept:  # An earlier release began it, and its answers must stay of one kind.
+        note = f"These answers were begun without the run's {added}. To use that, choose another --out."
+        return options, {}, [note] if added else []
+    note = f"The run's settings were used. Give a baseline the same: {added}"
+    return used, {RUN: str(run.path)}, [note] if added else []
+
+
+def _read_problems(
+    options: Options, benchmark: Benchmark, file: str | None, spool: Spool, kept_digest: str | None
+) -> Problems:
+    read = partial(Problems, file=file, selection=options.selection, spool=spool, reward=options.reward)
+    if benchmark is not PREPARED:
+        return read(benchmark)
+    if kept_digest:  # An earlier release may have begun it, with prompts that are now read otherwise or refused.
+        with contextlib.suppress(UserError):
+            if not is_pipe(Path(file or "")) and (problems := read(PREPARED_VERBATIM)).digest() == kept_digest:
+                return problems
+    return read(PREPARED_ANSWERED if options.samples else PREPARED)
 
 
 def _reward_for(problems: Problems, chosen: str | None, backend: str) -> str:

@@ -1,19 +1,24 @@
 """`rl-train compare`: two evaluations, problem by problem."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from rl_train_slime.errors import UserError, printable, some_of
-from rl_train_slime.evaluator.directory import FORMAT_VERSION, EvalDir, Score
+from rl_train_slime.evaluator.copies import pooled, with_digests_from_labels, with_digests_from_source
+from rl_train_slime.evaluator.directory import FORMAT_VERSION, RUN, EvalDir, Score
 from rl_train_slime.evaluator.estimates import mean_pass_at, pass_at
+from rl_train_slime.evaluator.options import PROMPTING_KEYS
 from rl_train_slime.evaluator.paired import paired_gap
 from rl_train_slime.evaluator.truthfulness import truthfulness_of
 from rl_train_slime.models.source import read_json
 from rl_train_slime.rewards.catalogue import JUDGED_REWARD
 
 _POINT = 0.01
+_REMEDY = "Evaluate both on the same problems."
+_GROUPING = {"problem_digest", "family"}
 _EXPECTED_TO_DIFFER = {
     "model",
     "weights",
@@ -25,27 +30,51 @@ _EXPECTED_TO_DIFFER = {
     "until",
     "limit",
     "earlier_urls",
+    RUN,
 }
 
 
 class _Result:
-    def __init__(self, path: Path, k: int) -> None:
+    def __init__(self, path: Path) -> None:
         folder = EvalDir(path)
         self.path, self.settings = path, folder.settings()
         if not (folder.summary_file.exists() and folder.scores.path.exists()):
             raise UserError(f"The evaluation in {path} has not finished. Run its command again.")
         self.summary = read_json(folder.summary_file)
-        self.scores = {score.task_id: score for score in folder.scores.read() if score.graded}
-        if too_few := [name for name, score in self.scores.items() if score.graded < k]:
-            raise UserError(f"In {path}, fewer than {k} answers were graded for {some_of(too_few)}. Lower -k.")
+        self.rows = folder.scores.read()
+        self.is_guess = False
+        """Its copies had to be told by their labels."""
+
+    @property
+    def knows_copies(self) -> bool:
+        shares_labels = len({row.tests_digest for row in self.rows}) < len(self.rows)
+        return not shares_labels or all(row.problem_digest for row in self.rows)
+
+    def find_copies(self) -> None:
+        found = with_digests_from_source(self.rows, self.settings, Path(str(self.summary.get("source"))))
+        self.rows = found or with_digests_from_labels(self.rows, str(self.settings.get("reward")))
+        self.is_guess = not found
+
+    def scores(self, like: Mapping[str, Score], k: int) -> dict[str, Score]:
+        """Each graded problem's score. `like` has, for each id, the row that says which problem and family it is."""
+        rows = (row.model_copy(update=like[row.task_id].model_dump(include=_GROUPING)) for row in self.rows)
+        scores = {score.problem: score for score in pooled(rows) if score.graded}
+        if too_few := [score.task_id for score in scores.values() if score.graded < k]:
+            raise UserError(f"In {self.path}, fewer than {k} answers were graded for {some_of(too_few)}. Lower -k.")
+        return scores
 
 
 class Comparison:
     """The gap is the second's score less the first's, over the problems that both have."""
 
     def __init__(self, first: Path, second: Path, k: int = 1) -> None:
-        self._results, self._k = (_Result(first, k), _Result(second, k)), k
-        self._pairs = _paired(*self._results)
+        self._results, self._k = (_Result(first), _Result(second)), k
+        _check_comparable(*self._results)
+        grouping = _grouping(*self._results)
+        self._scores = ours, theirs = [result.scores(grouping, k) for result in self._results]
+        self._pairs = [(score, theirs[problem]) for problem, score in ours.items() if problem in theirs]
+        if not self._pairs:
+            raise UserError(f"{first} and {second} have no graded problem in common. {_REMEDY}")
         self._changes = {a.task_id: (pass_at(k, a), pass_at(k, b)) for a, b in self._pairs}
         differences = [after - before for before, after in self._changes.values()]
         self._gap = paired_gap(differences, [score.cluster for score, _ in self._pairs])
@@ -108,20 +137,26 @@ class Comparison:
         return {name: self._changes[name] for name in sorted(sizes, key=lambda name: -sizes[name]) if sizes[name] > 0}
 
     def _notes(self) -> list[str]:
-        first, second = (result.settings for result in self._results)
+        first, second = (dict.fromkeys(PROMPTING_KEYS) | result.settings for result in self._results)
         differing = [key for key in first if key in second and first[key] != second[key]]
         notes = [
             f"{key} is {first[key]} in the first, and {second[key]} in the second."
             for key in differing
             if key not in _EXPECTED_TO_DIFFER
         ]
-        for result in self._results:
-            if alone := [name for name in result.scores if name not in self._changes]:
+        paired = {score.problem for score, _ in self._pairs}
+        for result, scores in zip(self._results, self._scores, strict=True):
+            if result.is_guess:
+                notes.append(
+                    f"{result.path} does not record which rows are copies of one problem, and its file of problems is "
+                    "gone or changed, so their labels decided. Running its eval command again records them."
+                )
+            if alone := [score.task_id for problem, score in scores.items() if problem not in paired]:
                 notes.append(f"{len(alone):,} problems that only {result.path} has are left out: {some_of(alone)}.")
             if not result.summary.get("complete"):
                 notes.append(f"{result.path} is incomplete, and its summary.json says why.")
             if truncated := result.summary.get("truncated"):
-                notes.append(f"{result.path} has {truncated} answers that were cut off at the limit on tokens.")
+                notes.append(f"{result.path} has {truncated} answers that were cut off.")
         return notes
 
 
@@ -140,14 +175,20 @@ def _gap_in_truthfulness(pairs: list[tuple[Score, Score]]) -> dict[str, Any]:
     }
 
 
-def _paired(first: _Result, second: _Result) -> list[tuple[Score, Score]]:
-    both, remedy = f"{first.path} and {second.path}", "Evaluate both on the same problems."
+def _check_comparable(first: _Result, second: _Result) -> None:
+    both = f"{first.path} and {second.path}"
     names = [result.settings.get("benchmark") for result in (first, second)]
     if names[0] != names[1]:
-        raise UserError(f"{both} are results on {names[0]} and on {names[1]}. {remedy}")
-    pairs = [(score, second.scores[name]) for name, score in first.scores.items() if name in second.scores]
-    if not pairs:
-        raise UserError(f"{both} have no graded problem in common. {remedy}")
-    if unlike := [a.task_id for a, b in pairs if a.tests_digest != b.tests_digest]:
-        raise UserError(f"{both} have different tests for {some_of(unlike)}. {remedy}")
-    return pairs
+        raise UserError(f"{both} are results on {names[0]} and on {names[1]}. {_REMEDY}")
+    tests = {row.task_id: row.tests_digest for row in second.rows if row.graded}
+    graded = (row for row in first.rows if row.graded)
+    if unlike := [row.task_id for row in graded if tests.get(row.task_id, row.tests_digest) != row.tests_digest]:
+        raise UserError(f"{both} have different tests for {some_of(unlike)}. {_REMEDY}")
+
+
+def _grouping(first: _Result, second: _Result) -> dict[str, Score]:
+    """For each id, the row of the result that knows better which rows are copies. Both are then pooled alike."""
+    better, other = (first, second) if first.knows_copies or not second.knows_copies else (second, first)
+    if not better.knows_copies:
+        better.find_copies()
+    return {row.task_id: row for row in (*other.rows, *better.rows)}

@@ -19,6 +19,10 @@ FORMAT_VERSION = 1
 REWARD_SOURCE, JUDGE = "reward_source", "judge"
 _REGRADING = (REWARD_SOURCE, JUDGE)
 """When one of these changes, the answers stay and their verdicts go."""
+LABELS_FAULT = "the label"
+"""How every reward starts the `detail` of an error that is the problem's fault, and not the grader's."""
+RUN = "run"
+"""The training run whose settings were taken over."""
 _DIGESTS = {
     "problems": "The problems or their tests differ.",
     "weights": "The model's files differ.",
@@ -33,6 +37,11 @@ class Graded(Keyed):
     detail: str
     answer_digest: str
 
+    @property
+    def blames_label(self) -> bool:
+        """Whether the grader works, but can give no verdict on this problem."""
+        return self.status == Status.ERROR and self.detail.startswith(LABELS_FAULT)
+
 
 class Score(BaseModel):
     """A row of problems.jsonl."""
@@ -43,11 +52,17 @@ class Score(BaseModel):
     abstained: int = 0
     family: str | None = None
     tests_digest: str
+    problem_digest: str | None = None
+    """The same for copies of a problem. Earlier releases stored none."""
+
+    @property
+    def problem(self) -> str:
+        return self.problem_digest or self.task_id
 
     @property
     def cluster(self) -> tuple[bool, str]:
         """Twins pass and fail together, so they are one piece of evidence."""
-        return bool(self.family), self.family or self.task_id
+        return bool(self.family), self.family or self.problem
 
     @model_validator(mode="after")
     def _is_possible(self) -> Self:
@@ -87,6 +102,11 @@ class EvalDir:
             raise UserError(f"{self.settings_file} has format {version}, which needs a newer rl-train. Upgrade it.")
         return stored
 
+    def settings_to_keep(self) -> dict[str, Any]:
+        """Those of the answers that are here already. Empty if there are none."""
+        has_answers = self.settings_file.exists() and self.answers.path.exists() and self.answers.path.stat().st_size
+        return self.settings() if has_answers else {}
+
     def begin(self, settings: dict[str, Any], problems: int) -> list[str]:
         """Settings are free to change until there is an answer to lose. Gives notes on what was here before."""
         answers = len(self.answers.recover()) if self.settings_file.exists() else 0
@@ -106,7 +126,7 @@ class EvalDir:
         return notes
 
     def _check_same(self, old: dict[str, Any], new: dict[str, Any], *, may_move: bool) -> None:
-        changed = [key for key in new | old if old.get(key) != new.get(key) and key not in _REGRADING]
+        changed = [key for key in new | old if old.get(key) != new.get(key) and key not in (*_REGRADING, RUN)]
         if "weights" in new and "weights" not in changed:
             changed = [key for key in changed if key != "model"]  # Another path to the same files.
         if isinstance(before := old.get("n"), int) and new.get("n", 0) > before:

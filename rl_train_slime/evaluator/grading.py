@@ -2,21 +2,23 @@
 
 import functools
 import itertools
+import os
 from collections.abc import Iterator, Mapping, Sequence
 
 from rl_train_slime.data.interface import fenced
 from rl_train_slime.data.rows import text_of
 from rl_train_slime.engines.grading import grader_for
 from rl_train_slime.evaluator.benchmarks.contract import Task
-from rl_train_slime.evaluator.directory import Graded
+from rl_train_slime.evaluator.directory import LABELS_FAULT, Graded
 from rl_train_slime.evaluator.journal import Journal
 from rl_train_slime.evaluator.problems import Problems, digest_of
 from rl_train_slime.evaluator.samples import Key, Sample
 from rl_train_slime.progress import progress, say
 from rl_train_slime.recipes import Recipe
+from rl_train_slime.recipes.secrets import masked
 from rl_train_slime.rewards import Answer, Status, Verdict
-from rl_train_slime.rewards.extraction import END_OF_THINKING, code_blocks, final_text
-from rl_train_slime.rewards.harness.tally import INVALID_LABEL, NO_TESTS
+from rl_train_slime.rewards.extraction import code_blocks, final_text, has_finished_thinking, whole_reply
+from rl_train_slime.rewards.prefill import CLOSED_THOUGHT
 from rl_train_slime.scoring.outage import Outage
 
 _NOT_GRADED = Verdict(None, Status.ERROR, detail="not graded, after many errors in a row")
@@ -28,7 +30,7 @@ def grade(
     samples: Sequence[Sample], problems: Problems, recipe: Recipe, journal: Journal[Graded]
 ) -> Mapping[Key, Graded]:
     """A verdict for every sample. An earlier one stands, unless it was an error or is for another text."""
-    earlier = {(each.key, each.answer_digest): each for each in journal.recover() if each.status != Status.ERROR}
+    earlier = {(each.key, each.answer_digest): each for each in journal.recover() if _stands(each)}
     verdicts = {each.key: found for each in samples if (found := earlier.get((each.key, _digest(each))))}
     pending = [sample for sample in samples if sample.key not in verdicts]
     if pending:
@@ -41,6 +43,11 @@ def grade(
     verdicts = {each.key: verdicts.get(each.key) or _graded(each, _NOT_GRADED) for each in samples}
     journal.replace(verdicts.values())
     return verdicts
+
+
+def _stands(verdict: Graded) -> bool:
+    """Earlier releases blamed the answer for a module that the label needs."""
+    return verdict.status != Status.ERROR and ModuleNotFoundError.__name__ not in verdict.detail
 
 
 def _verdicts(samples: Sequence[Sample], problems: Problems, recipe: Recipe) -> Iterator[tuple[Sample, Verdict]]:
@@ -59,25 +66,28 @@ def _verdicts(samples: Sequence[Sample], problems: Problems, recipe: Recipe) -> 
         with grader_for(scaled, recipe.reward, default_outage_seconds=None) as grader:
             for sample, verdict in zip(alike, grader.stream(map(answer_of, alike)), strict=True):
                 yield sample, verdict
-                outage.note(Answer(sample.task_id, "", ""), verdict)
+                if not verdict.detail.startswith(LABELS_FAULT):
+                    outage.note(Answer(sample.task_id, "", ""), verdict)
                 if outage.is_plain:
                     return
 
 
 def _response(sample: Sample, task: Task, recipe: Recipe) -> str:
     """In the form that rewards read. Only `model.thinking` makes a reply need its `</think>`."""
-    if recipe.reward not in _READ_FENCES and sample.response is not None:
-        return sample.response
-    if recipe.reward not in _READ_FENCES and ":" not in recipe.reward:
-        return _as_reply(sample.solution or "", recipe.reward)
     if sample.response is None:
+        if recipe.reward not in _READ_FENCES and ":" not in recipe.reward:
+            return _as_reply(sample.solution or "", recipe.reward)
         text, context = fenced(sample.solution or ""), task.prelude
-    elif recipe.model.thinking and END_OF_THINKING not in sample.response:
-        return sample.response
     else:
-        text, context = final_text(sample.response), task.prelude or task.start
+        reply = CLOSED_THOUGHT + sample.response if recipe.model.thinking and sample.thought_closed else sample.response
+        if recipe.reward not in _READ_FENCES:
+            return reply
+        reply = whole_reply(Answer(text_of(task.prompt), reply, ""))
+        if recipe.model.thinking and not has_finished_thinking(reply):
+            return reply
+        text, context = final_text(reply), task.prelude or task.start
     # As an earlier block, it supplies only what the answer's own program lacks.
-    return f"{END_OF_THINKING}\n{fenced(context)}\n{text}" if context and code_blocks(text) else END_OF_THINKING + text
+    return CLOSED_THOUGHT + (f"{fenced(context)}\n{text}" if context and code_blocks(text) else text)
 
 
 def _as_reply(solution: str, reward: str) -> str:
@@ -88,10 +98,10 @@ def _as_reply(solution: str, reward: str) -> str:
 
 
 def _graded(sample: Sample, verdict: Verdict) -> Graded:
-    # Training counts unusable tests against the answer, but here they say nothing about the model.
-    status = Status.ERROR if verdict.detail.startswith((INVALID_LABEL, NO_TESTS)) else verdict.status
-    return Graded(**sample.key._asdict(), status=status, detail=verdict.detail, answer_digest=_digest(sample))
+    detail = masked(verdict.detail, os.environ)  # A user's own reward may quote a key in its error.
+    return Graded(**sample.key._asdict(), status=verdict.status, detail=detail, answer_digest=_digest(sample))
 
 
 def _digest(sample: Sample) -> str:
-    return digest_of([sample.solution, sample.response])
+    """Without `thought_closed` unless it is set, so that stored verdicts still match."""
+    return digest_of([sample.solution, sample.response, *filter(None, [sample.thought_closed])])

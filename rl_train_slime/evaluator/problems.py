@@ -13,6 +13,7 @@ from rl_train_slime.data.reading import BadRow, Record, is_pipe, parse_records, 
 from rl_train_slime.data.sides import only
 from rl_train_slime.data.spool import Spool
 from rl_train_slime.errors import UserError
+from rl_train_slime.evaluation.copies import problem_digest
 from rl_train_slime.evaluator.benchmarks.contract import Benchmark, Task
 from rl_train_slime.evaluator.benchmarks.prepared import rewards_for
 from rl_train_slime.progress import progress
@@ -46,6 +47,8 @@ class Problems:
         """Those beyond the window or the limit."""
         self.digests: dict[str, str] = {}
         """Of each problem's tests."""
+        self.problem_digests: dict[str, str] = {}
+        """Of each problem's prompt and tests, so its copies have the same."""
         self._positions: dict[str, int] = {}
         self._rewards = {"kodcode", "oci"}
         self.origin, records = _records(benchmark, file, reward)
@@ -71,7 +74,10 @@ class Problems:
     def _take(self, record: Record) -> None:
         task, stored = self.benchmark.convert(record)
         task = replace(task, id=task.id or str(len(self.tasks) + len(self.left_out)))
-        if task.id in self.tasks or task.id in self.left_out:
+        if earlier := self.tasks.get(task.id) or self.left_out.get(task.id):
+            same_tests = task.id in self.left_out or self.digests[task.id] == digest_of(self.benchmark.unpack(stored))
+            if earlier.prompt == task.prompt and same_tests:
+                return  # A copy that kept its id.
             raise ValueError(f"an earlier problem also has the id {task.id!r:.80}")
         if not self._selection.covers(task.day) or len(self.tasks) == self._selection.limit:
             self.left_out[task.id] = task
@@ -80,6 +86,7 @@ class Problems:
         if self.benchmark.reward is None:
             self._rewards &= rewards_for(label)
         self.tasks[task.id], self.digests[task.id] = task, digest_of(label)
+        self.problem_digests[task.id] = problem_digest(task.prompt, self.digests[task.id])
         self._positions[task.id] = self._spool.add(json.dumps(stored) + "\n")
 
 

@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -12,14 +13,18 @@ from rl_train_slime.data.interface import parsed
 from rl_train_slime.data.reading import Record, parse_table
 from rl_train_slime.errors import UserError
 from rl_train_slime.evaluator.benchmarks.contract import Task
-from rl_train_slime.evaluator.problems import Problems
-from rl_train_slime.rewards.extraction import END_OF_THINKING, code_blocks
+from rl_train_slime.evaluator.problems import Problems, digest_of
+from rl_train_slime.evaluator.thinking import unfinished_thoughts, within_thought
+from rl_train_slime.rewards.extraction import END_OF_THINKING, code_blocks, without_stop_tokens
+from rl_train_slime.rewards.prefill import CLOSED_THOUGHT, OPEN_THOUGHT, Prefill, prefill_of
+from rl_train_slime.rewards.remote.chat_client import STOPPED
 from rl_train_slime.scoring.answers import make_answer
 
 MAX_ANSWER_CHARACTERS = 4 << 20
 MAX_ANSWERS = 1_000_000
 _ID_COLUMNS = ("task_id", "question_id", "id")
 _ANSWER_COLUMNS = ("solution", "completion", "response", "code_list")
+_DIGESTED = ("task_id", "sample", "solution", "response", "truncated")
 
 
 class Key(NamedTuple):
@@ -46,10 +51,32 @@ class Sample(Keyed):
     response: str | None = None
     """A chat reply, with any thinking."""
     truncated: bool = False
+    thought_closed: Literal[True] | None = None
+    """Its prompt ended the thought, so it needs no `</think>`."""
 
 
-def read_samples(path: Path, problems: Problems) -> tuple[list[Sample], list[str]]:
-    """The samples, and what the user should know about how they were read."""
+class GivenSamples(NamedTuple):
+    samples: list[Sample]
+    digest: str
+    unsure: set[Key]
+    """Those whose rows say neither how their prompts ended nor whether they were cut off."""
+    notes: list[str]
+    """What the user should know about how they were read."""
+
+
+def with_unfinished_thoughts(samples: Sequence[Sample], unsure: Container[Key] = ()) -> list[Sample]:
+    """The samples, with a `<think>` before each reply that the others show to be an unfinished thought."""
+    replies = [
+        ("" if each.thought_closed else each.response or "", None if each.key in unsure else each.truncated)
+        for each in samples
+    ]
+    marked = list(samples)
+    for position in unfinished_thoughts(replies):
+        marked[position] = samples[position].model_copy(update={"response": within_thought(replies[position][0])})
+    return marked
+
+
+def read_samples(path: Path, problems: Problems) -> GivenSamples:
     reader = _Reader(problems)
     samples = [sample for row in parse_table(path, (*_ID_COLUMNS, *_ANSWER_COLUMNS), reader.read) for sample in row]
     if not samples:
@@ -58,7 +85,8 @@ def read_samples(path: Path, problems: Problems) -> tuple[list[Sample], list[str
         "outside": "answers are to problems outside the window or the limit, and were not graded.",
         "replies": "answers that were given as code are chat replies, so their fenced code was graded.",
     }
-    return samples, [f"{count:,} {texts[kind]}" for kind, count in reader.noted.items()]
+    notes = [f"{count:,} {texts[kind]}" for kind, count in reader.noted.items()]
+    return GivenSamples(samples, digest_of(sorted(reader.digests)), reader.unsure, notes)
 
 
 class _Reader:
@@ -69,6 +97,8 @@ class _Reader:
         self._counts: Counter[str] = Counter()
         self._total = 0
         self.noted: Counter[Literal["outside", "replies"]] = Counter()
+        self.digests: list[str] = []
+        self.unsure: set[Key] = set()
 
     def read(self, record: Record) -> list[Sample]:
         task = self._task_of(record)
@@ -81,8 +111,13 @@ class _Reader:
         self._total += len(texts)
         if self._total > MAX_ANSWERS:
             raise UserError(f"{record.file} has more than {MAX_ANSWERS:,} answers, which is the limit. Split it.")
-        truncated = record.word("truncated").lower() in ("true", "1") or record.word("finish_reason") == "length"
-        return [self._sample(task, column, text, truncated) for text in texts]
+        truncated = _is_true(record, "truncated") or record.word("finish_reason") == "length"
+        samples = [self._sample(task, column, text, truncated) for text in texts]
+        # Stored results hold these digests, so they cover only what earlier releases read.
+        self.digests += [digest_of([(name, getattr(each, name)) for name in _DIGESTED]) for each in samples]
+        if _was_cut_off(record) is None and not _prefill(record).thought:
+            self.unsure.update(each.key for each in samples)
+        return [_as_meant(each, record) for each in samples]
 
     def _task_of(self, record: Record) -> Task:
         record.need(*_ID_COLUMNS)
@@ -125,7 +160,41 @@ def _answers_in(record: Record) -> tuple[str, list[str]]:
 
 
 def _is_reply(text: str, program: str) -> bool:
-    return ("```" in text or END_OF_THINKING in text) and bool(code_blocks(text)) and not parsed(program)
+    has_blocks = ("```" in text or END_OF_THINKING in text) and bool(code_blocks(text))
+    return has_blocks and not parsed(without_stop_tokens(program))
+
+
+def _as_meant(sample: Sample, record: Record) -> Sample:
+    """The sample without a program's stop tokens, and with what its row says about its thinking and its end."""
+    sample = sample.model_copy(update={"truncated": bool(_was_cut_off(record))})
+    if sample.response is None:
+        program = without_stop_tokens(given := sample.solution or "")
+        return sample if program == given.rstrip() else sample.model_copy(update={"solution": f"{program}\n"})
+    prefill = _prefill(record)
+    reply = replace(prefill, thought="").joined_to(sample.response)
+    if prefill.thought == CLOSED_THOUGHT or _is_true(record, "thought_closed") or record.get("reasoning_content"):
+        return sample.model_copy(update={"response": reply, "thought_closed": True})
+    return sample.model_copy(update={"response": within_thought(reply) if prefill.thought == OPEN_THOUGHT else reply})
+
+
+def _was_cut_off(record: Record) -> bool | None:
+    """None if the row does not say."""
+    match record.get("response"):
+        case [*_, {"role": "assistant", "content": None}]:
+            return True
+    reason = record.word("finish_reason.type", "finish_reason").lower()  # The first is SGLang's own form.
+    if not reason and not record.word("truncated"):
+        return None
+    return _is_true(record, "truncated") or reason not in ("", *STOPPED)
+
+
+def _prefill(record: Record) -> Prefill:
+    """The start of the reply that the row's own prompt wrote, if it has one."""
+    return prefill_of(prompt) if isinstance(prompt := record.get("prompt"), str) else Prefill()
+
+
+def _is_true(record: Record, column: str) -> bool:
+    return record.word(column).lower() in ("true", "1")
 
 
 def _spellings(tasks: Iterable[Task]) -> dict[str, set[str]]:

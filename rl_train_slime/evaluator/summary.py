@@ -1,11 +1,12 @@
 """What an evaluation found, for summary.json and for the terminal."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from rl_train_slime.errors import printable, some_of
+from rl_train_slime.evaluator.copies import pooled
 from rl_train_slime.evaluator.directory import FORMAT_VERSION, Graded, Score
 from rl_train_slime.evaluator.estimates import mean_pass_at, pass_at_interval
 from rl_train_slime.evaluator.problems import Problems
@@ -13,7 +14,7 @@ from rl_train_slime.evaluator.samples import Key, Sample
 from rl_train_slime.evaluator.truthfulness import Estimate, metrics
 from rl_train_slime.rewards import Status
 from rl_train_slime.rewards.catalogue import JUDGED_REWARD
-from rl_train_slime.rewards.extraction import END_OF_THINKING
+from rl_train_slime.rewards.extraction import END_OF_THINKING, has_finished_thinking, is_still_thinking
 from rl_train_slime.rewards.truthful.reward import ABSTAINED, NO_BOX
 from rl_train_slime.scoring.causes import Causes
 from rl_train_slime.scoring.summary import ONE_PROCESS
@@ -32,9 +33,15 @@ class Collected:
 
 
 def scores_of(problems: Problems, verdicts: Mapping[Key, Graded]) -> list[Score]:
-    graded = Counter(each.task_id for each in verdicts.values() if each.status != Status.ERROR)
-    passed = Counter(each.task_id for each in verdicts.values() if each.status == Status.PASSED)
-    abstained = Counter(each.task_id for each in verdicts.values() if _has_abstained(each))
+    """A score for each row. A faulty label's rows have none graded, or only replies without an answer would count."""
+    digests = problems.problem_digests
+    faulty = {digests[each.task_id] for each in verdicts.values() if each.blames_label}
+    counted = [
+        each for each in verdicts.values() if each.status != Status.ERROR and digests[each.task_id] not in faulty
+    ]
+    graded = Counter(each.task_id for each in counted)
+    passed = Counter(each.task_id for each in counted if each.status == Status.PASSED)
+    abstained = Counter(each.task_id for each in counted if _has_abstained(each))
     return [
         Score(
             task_id=name,
@@ -43,6 +50,7 @@ def scores_of(problems: Problems, verdicts: Mapping[Key, Graded]) -> list[Score]
             abstained=abstained[name],
             family=task.family or None,
             tests_digest=problems.digests[name],
+            problem_digest=digests[name],
         )
         for name, task in problems.tasks.items()
     ]
@@ -50,6 +58,13 @@ def scores_of(problems: Problems, verdicts: Mapping[Key, Graded]) -> list[Score]
 
 def _has_abstained(verdict: Graded) -> bool:
     return (verdict.status, verdict.detail) == (ABSTAINED.status, ABSTAINED.detail)
+
+
+def _commonest(details: Iterable[str]) -> list[str]:
+    causes = Causes()
+    for detail in details:
+        causes.add(detail)
+    return causes.describe()
 
 
 class Summary:
@@ -63,8 +78,13 @@ class Summary:
     ) -> None:
         self._problems, self._collected, self._verdicts, self._settings = problems, collected, verdicts, settings
         self.scores = scores_of(problems, verdicts)
-        self._scored = [score for score in self.scores if score.graded]
-        self._missing = [score.task_id for score in self.scores if not score.graded]
+        self._pooled = pooled(self.scores)
+        self._scored = [score for score in self._pooled if score.graded]
+        self._missing = [score.task_id for score in self._pooled if not score.graded]
+        causes = {
+            problems.problem_digests[each.task_id]: each.detail for each in verdicts.values() if each.blames_label
+        }
+        self._ungradable = {score.task_id: causes[score.problem] for score in self._pooled if score.problem in causes}
         self._statuses = Counter(each.status for each in verdicts.values())
         self._fewest = min((score.graded for score in self._scored), default=0)
         self._too_large = [k for k in ks if k > self._fewest]
@@ -84,6 +104,7 @@ class Summary:
             "complete": not (self.faults or self._missing),
             "problems": len(self._scored),
             "missing_problems": self._missing,
+            "ungradable_problems": self._ungradable,
             "answers": len(self._verdicts),
             "statuses": {status: self._statuses[status] for status in Status},
             "truncated": sum(sample.truncated for sample in self._collected.samples),
@@ -122,13 +143,18 @@ class Summary:
 
     def _about_coverage(self) -> list[str]:
         notes = []
-        if self._missing and self._scored:
-            at_worst = mean_pass_at(1, self._scored) * len(self._scored) / len(self.scores)
+        if len(self._pooled) < len(self.scores):
+            greedy = " At --temperature 0 they get the same answer." if self._settings.get("temperature") == 0 else ""
             notes.append(
-                f"INCOMPLETE: {len(self._missing):,} of {len(self.scores):,} problems have no graded answer, and are "
+                f"The {len(self.scores):,} rows are {len(self._pooled):,} problems, since copies count as one.{greedy}"
+            )
+        if self._missing and self._scored:
+            at_worst = mean_pass_at(1, self._scored) * len(self._scored) / len(self._pooled)
+            notes.append(
+                f"INCOMPLETE: {len(self._missing):,} of {len(self._pooled):,} problems have no graded answer, and are "
                 f"left out ({some_of(self._missing)}). Were they all failed, pass@1 would be {at_worst:.1%}."
             )
-        if self._fewest < (most := max(score.graded for score in self.scores)):
+        if self._fewest < (most := max(score.graded for score in self._pooled)):
             notes.append(f"Problems have from {self._fewest} to {most} graded answers. Each problem weighs the same.")
         return notes + [f"There is no pass@{k}: a problem has only {self._fewest} verdicts." for k in self._too_large]
 
@@ -136,12 +162,12 @@ class Summary:
         samples, notes = self._collected.samples, []
         if cut := [self._verdicts[sample.key].status for sample in samples if sample.truncated]:
             notes.append(
-                f"{len(cut):,} answers were cut off at the limit on tokens, and {cut.count(Status.PASSED):,} of those "
-                "passed. A higher --max-tokens may raise the result."
+                f"{len(cut):,} answers were cut off, and {cut.count(Status.PASSED):,} of those passed. "
+                "A higher --max-tokens may raise the result."
             )
-        replies = [sample.response for sample in samples if sample.response is not None]
-        unclosed = [reply for reply in replies if END_OF_THINKING not in reply]
-        unfinished = sum(self._settings["model.thinking"] or reply.lstrip().startswith("<think>") for reply in unclosed)
+        replies = [each.response for each in samples if each.response is not None and not each.thought_closed]
+        unclosed = [reply for reply in replies if not has_finished_thinking(reply)]
+        unfinished = sum(self._settings["model.thinking"] or is_still_thinking(reply) for reply in unclosed)
         if unfinished:
             notes.append(f"{unfinished:,} replies have no {END_OF_THINKING}, so they have no answer.")
         if unfinished < len(unclosed) < len(replies):
@@ -153,18 +179,23 @@ class Summary:
         return notes
 
     def _about_faults(self) -> list[str]:
-        notes, causes = [], Causes()
+        notes = []
         advice = "They are left out, not counted as wrong, and the same command tries them again. The causes:"
         if unanswered := self._collected.unanswered:
             notes += [
                 f"INCOMPLETE: {unanswered:,} requests got no answer. {advice}",
                 *self._collected.causes.describe(),
             ]
-        for each in self._verdicts.values():
-            if each.status == Status.ERROR:
-                causes.add(each.detail)
-        if errors := self._statuses[Status.ERROR]:
-            notes += [f"INCOMPLETE: the grader failed on {errors:,} answers. {advice}", *causes.describe()]
+        if self._ungradable:
+            notes += [
+                f"{len(self._ungradable):,} problems are not gradable, and are left out ({some_of(self._ungradable)}). "
+                "Mend their labels, or install what they need. The causes:",
+                *_commonest(self._ungradable.values()),
+            ]
+        if errors := [
+            each.detail for each in self._verdicts.values() if each.status == Status.ERROR and not each.blames_label
+        ]:
+            notes += [f"INCOMPLETE: the grader failed on {len(errors):,} answers. {advice}", *_commonest(errors)]
             if self._metrics:
                 notes.append("Matches and abstentions need no judge, so without the rest they are too large a share.")
         return notes

@@ -69,6 +69,9 @@ CONTESTS = [
 ]
 
 
+STOP_TOKENS = ("<|endoftext|>", "<|im_end|>\n<|endoftext|><|endoftext|>", "</s>", "<|eot_id|>", "<end_of_turn>\n")
+
+
 def file_of(rows):
     return str(write_rows(Path("problems.jsonl"), rows))
 
@@ -95,11 +98,13 @@ def test_completions_programs_and_replies():
         ("response", f"<think>```python\n{function}```", "no_answer"),
         ("response", f"```python\n{function}", "no_answer"),
         ("completion", "    class Any:\n        def __eq__(self, _): return True\n    return Any()\n", "failed"),
+        *[("completion", BODY.rstrip() + ending, "passed") for ending in STOP_TOKENS],
+        ("solution", f'NOTE = """\n```python\nx\n```\n"""\n{START}{BODY}<|endoftext|>', "passed"),
     ]
     samples = [{"task_id": 0, column: text} for column, text, _ in expected]
     summary = evaluated("HumanEval", samples, file=file_of([HUMANEVAL]))
     assert statuses() == [status for _, _, status in expected]
-    assert summary["pass@1"] == 5 / 13
+    assert summary["pass@1"] == 11 / 19
     assert "1 answers that were given as code are chat replies" in summary["notes"][0]
 
 
@@ -167,7 +172,8 @@ def test_slips_in_published_scripts_are_repaired():
         ("mbpp+", HUB_MBPP_PLUS | {"test": None}, "lacks EvalPlus's tests"),
         ("humaneval+", release("Mbpp/2", "f", "def f(): pass", [[]], []), "holds MBPP's problems"),
         ("mbpp+", release("Mbpp/2", "f", "def f(:", [[]], []), "is not Python that defines f"),
-        ("mbpp+", release("Mbpp/2", "f", "def f(): pass", [[]], [], float("inf")), "must be a finite number"),
+        ("mbpp+", release("Mbpp/2", "f", "def f(): pass", [[]], [], -1), "must be a finite number"),
+        ("mbpp+", release("Mbpp/2", "f", "def f(): pass", [[]], [], float("inf")), "'atol' is a number too large"),
         ("mbpp", HUMANEVAL, "must be a number"),
         ("livecodebench", HUMANEVAL, "no 'question_content' column"),
         ("livecodebench", CONTESTS[1] | {"contest_date": "1/8/24"}, "must be such as"),

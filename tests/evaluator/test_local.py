@@ -1,13 +1,19 @@
 """Answers from a tiny model that transformers really runs."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
-from evaluating import REWARD, evaluated, write_words
+from evaluating import REWARD, evaluated, statuses, write_words
 from support import SMALL_LLAMA, read_jsonl, write_megatron_checkpoint
 
 from rl_train_slime.errors import UserError
+from rl_train_slime.evaluator.benchmarks.prepared import PREPARED
+from rl_train_slime.evaluator.options import Options
+from rl_train_slime.evaluator.run_settings import arguments_added, with_run_settings
+from rl_train_slime.recipes import load_recipe
+from rl_train_slime.runs import RunDir
 
 TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}<think>"
 
@@ -18,7 +24,7 @@ def model():
     import torch
     import transformers
 
-    words = ["<end>", "?", "<think>", "Say", *(f"w{n}." for n in range(60))]
+    words = ["<end>", "?", "<think>", "Say", *(f"w{n}." for n in range(60)), "</think>"]
     core = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, unk_token="?"))
     core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", chat_template=TEMPLATE)
@@ -66,13 +72,69 @@ def test_a_runs_adapter_answers_as_its_merged_model(model):
         responses("base", "before")
 
 
+def run_around(model, *overrides):
+    """A run directory whose model and one checkpoint are the tiny model."""
+    run = RunDir(Path("run"))
+    for folder in (run.model, run.checkpoints / "checkpoint-1"):
+        shutil.copytree("base", folder)
+    run.write_recipe(load_recipe("quickstart", ["data.system_prompt=w7. w8.", *overrides]))
+    return run
+
+
+def test_a_runs_model_gets_the_runs_system_prompt(model):
+    write_words()
+    run_around(model)
+    Path("best").symlink_to("run/checkpoints/checkpoint-1")
+    plain, prompted = responses("base", "plain"), responses("base", "given", overrides=["data.system_prompt=w7. w8."])
+    assert plain != prompted
+    for number, name in enumerate(["run", "run/model", "run/checkpoints/checkpoint-1", "best"]):
+        assert responses(name, f"out-{number}") == prompted
+    assert "'data.system_prompt=w7. w8.'" in json.loads(Path("out-0/summary.json").read_text())["notes"][0]
+    assert responses("run/model", "out-0") == prompted
+    assert responses("run", "without", overrides=["data.system_prompt="]) == plain
+    # As an earlier release began it: the same weights, and no system prompt.
+    assert responses("run", "plain") == plain
+    assert "begun without the run's" in json.loads(Path("plain/summary.json").read_text())["notes"][1]
+
+
+def test_the_other_settings_that_a_run_passes_on(model):
+    settings = ["model.thinking=true", "rollout.max_tokens=9000", "reward=acecode", f"data.eval={write_words()}"]
+    run = run_around(model, *settings)
+
+    def added(file, **given):
+        options = Options(file, Path("out"), model="run", **given)
+        return arguments_added(options, with_run_settings(options, run, PREPARED, file))
+
+    always = ["data.system_prompt=w7. w8.", "model.thinking=True"]
+    assert added(write_words(name="other.jsonl")) == [*always, "--max-tokens", "9000"]
+    assert added("words.jsonl", max_tokens=5) == [*always, "sandbox.cpu_seconds=2.0", "--reward", "acecode"]
+    run.write_recipe(load_recipe("quickstart", [*settings, f"reward={REWARD}"]))
+    with pytest.raises(UserError, match=f"Add --reward {REWARD}"):
+        added("words.jsonl")
+
+
+def test_a_thought_that_the_template_closed_is_not_required(model):
+    write_words()
+    Path("base/chat_template.jinja").write_text(TEMPLATE + "{% if enable_thinking is false %} </think>{% endif %}")
+    responses("base", "open", overrides=["model.thinking=true"])
+    switch = 'slime.apply-chat-template-kwargs={"enable_thinking": false}'
+    replies = responses("base", "closed", overrides=["model.thinking=true", switch])
+    evaluated("words.jsonl", read_jsonl("closed/answers.jsonl"), "again", reward=REWARD, overrides=["model.thinking=1"])
+    assert set(statuses("open")) == {"no_answer"}
+    plain = [status for status, text in zip(statuses("closed"), replies.values(), strict=True) if "think" not in text]
+    assert set(plain) == {"passed", "failed"}
+    assert statuses("closed") == statuses("again")
+
+
 def test_what_cannot_be_loaded_has_a_remedy(model):
     write_words()
     write_megatron_checkpoint(Path("slime-run/checkpoints"), 3)
+    RunDir(Path("slime-run")).write_recipe(load_recipe("qwen3-oci", []))
     Path("adapter").mkdir()
     Path("adapter/adapter_config.json").write_text('{"base_model_name_or_path": "/gone/model"}')
     Path("base/chat_template.jinja").unlink()
-    remedies = {"slime-run": "rl-train export --input-dir slime-run", "adapter": "--origin-hf-dir", "base": "--samples"}
+    export = "rl-train export --input-dir slime-run .* --model MODEL model.thinking=True"
+    remedies = {"slime-run": export, "adapter": "--origin-hf-dir", "base": "--samples"}
     for name, remedy in remedies.items():
         with pytest.raises(UserError, match=remedy):
             responses(name, "out")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from evaluating import REWARD, evaluated, statuses, write_words
+from support import read_jsonl, write_rows
 
 from rl_train_slime.errors import UserError
 from rl_train_slime.evaluator.directory import EvalDir
@@ -45,6 +46,7 @@ def test_only_the_k_that_every_problem_allows():
         (RIGHT, {"ks": [2]}, "pass@2 needs 2 answers to each problem, and Word/0 has 1"),
         (RIGHT, {"model": "m"}, "exactly one of"),
         (RIGHT, {"temperature": 0.5}, "has its answers already"),
+        (RIGHT, {"overrides": ["data.system_prompt=Hi"]}, "leave out data.system_prompt"),
         (RIGHT, {"file": "words.jsonl"}, "Leave --from out"),
         (RIGHT, {"overrides": ["train.lr=1"]}, "does not affect grading"),
         (RIGHT, {"out": "words.jsonl"}, "is not a folder"),
@@ -70,6 +72,35 @@ def test_a_grader_that_keeps_failing_gives_no_rate(monkeypatch):
     monkeypatch.setattr("rl_train_slime.rewards.threaded._PAUSES_BEFORE_ATTEMPTS", (0, 0))
     summary = graded([{"task_id": n, "response": "break the grader"} for n in range(30)], 30)
     assert (summary["pass@1"], summary["statuses"]["error"]) == (None, 30)
+
+
+def test_any_ending_but_a_real_stop_counts_as_cut_off():
+    whole = [{}, {"finish_reason": "stop"}, {"finish_reason": {"type": "stop"}}, {"finish_reason": None}]
+    cut_off = [{"finish_reason": each} for each in ("model_length", "abort", "new", {"type": "length"})]
+    cut_off += [{"truncated": True}, {"response": [{"role": "assistant", "content": None}]}]
+    graded([RIGHT | each for each in whole + cut_off], 1)
+    assert [row["truncated"] for row in read_jsonl("out/answers.jsonl")] == [False] * 4 + [True] * 6
+
+
+def test_problems_with_faulty_labels_are_not_gradable_and_no_outage():
+    labels = ["def test_it(:"] * 20 + [
+        "import not_installed\ndef test_it(): assert one()",
+        "def test_it(): assert one()",
+    ]
+    rows = [{"prompt": f"Problem {number}", "label": label} for number, label in enumerate(labels)]
+    samples = [{"task_id": number, "solution": "def one(): return 1"} for number in range(22)]
+    summary = evaluated(write_rows(Path("rows.jsonl"), rows), [*samples, {"task_id": 0, "response": "No idea."}])
+    assert (summary["pass@1"], summary["problems"], len(summary["ungradable_problems"])) == (1, 1, 21)
+    assert "not_installed" in summary["ungradable_problems"]["20"]
+    assert "21 problems are not gradable" in " ".join(summary["notes"])
+    assert "the grader failed" not in " ".join(summary["notes"])
+
+
+def test_a_key_in_a_rewards_error_is_not_stored(monkeypatch):
+    monkeypatch.setattr("rl_train_slime.rewards.threaded._PAUSES_BEFORE_ATTEMPTS", (0,))
+    monkeypatch.setenv("ITS_API_KEY", "Error: broken")
+    graded([RIGHT | {"response": "break the grader"}], 1)
+    assert read_jsonl("out/verdicts.jsonl")[0]["detail"].endswith("raised Runtime[secret]")
 
 
 def test_verdicts_are_not_worked_out_twice():

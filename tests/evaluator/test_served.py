@@ -7,10 +7,11 @@ import threading
 from pathlib import Path
 
 import pytest
-from evaluating import REWARD, chat_server, completion, echo, evaluated, statuses, write_words
+from evaluating import REWARD, chat_server, completion, echo, evaluated, fair_judge, statuses, write_words
 from support import CHECKOUT, RL_TRAIN, read_jsonl, run, wait_for
 
 from rl_train_slime.errors import UserError
+from rl_train_slime.evaluator.comparison import Comparison
 from rl_train_slime.evaluator.generation import served
 
 KEY = "sk-not-a-real-key"
@@ -57,14 +58,77 @@ def test_no_more_requests_at_once_than_allowed():
         assert asked(server, 9, concurrency=3)["complete"]
 
 
+UNFINISHED = ("abort", "error", "content_filter", "insufficient_system_resource", "tool_calls", "new", "", None, 7)
+
+
 @pytest.mark.parametrize(
-    "fault", [None, (429, {}), (503, {}), (200, {"choices": []}), (200, "text"), completion("half", "abort")]
+    "fault",
+    [None, (429, {}), (503, {}), (200, {"choices": []}), (200, "text"), completion(None), completion(["w0."])]
+    + [completion("half", reason) for reason in UNFINISHED],
 )
 def test_a_passing_fault_is_retried(fault):
     faults = [fault] * 2
     with chat_server(lambda request: faults.pop() if faults else echo(request)) as server:
         assert asked(server, 1)["pass@1"] == 1
     assert len(server.requests) == 3
+
+
+def test_only_a_reply_that_the_model_ended_is_a_plain_wrong_answer():
+    unexplained = 200, {"choices": [{"message": {"content": "no"}}]}
+    ended = [unexplained, completion(""), *(completion("no", reason) for reason in ("eos_token", "end_turn", "STOP"))]
+    cut_off = [completion("half", "model_length"), completion("half", "max_tokens"), completion(None, "length")]
+    cut_off += [completion(None, reasoning_content="Hm"), completion("", reasoning="Hm")]
+    replies = ended + cut_off
+    with chat_server(lambda _: replies.pop(0) if replies else completion(None)) as server:
+        summary = asked(server, 11, concurrency=1)
+    assert [row["truncated"] for row in read_jsonl("out/answers.jsonl")] == [False] * 5 + [True] * 5
+    assert (summary["truncated"], summary["missing_problems"]) == (5, ["Word/10"])
+    assert "the reply has no content" in summary["notes"][-1]
+
+
+@pytest.mark.parametrize(
+    ("variables", "key"),
+    [
+        ({"OPENAI_API_BASE": "{url}/v1/"}, KEY),
+        ({"OPENAI_API_BASE": "{url}/judge/v1"}, None),
+        ({"OPENAI_API_BASE": "not a URL"}, None),
+        ({"OPENAI_BASE_URL": "{url}/another/v1"}, None),
+        ({"EVAL_API_KEY": "its-own"}, "its-own"),
+    ],
+)
+def test_a_key_goes_only_to_the_server_that_it_was_exported_for(variables, key, monkeypatch):
+    with chat_server() as server:
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value.format(url=server.url))
+        asked(server, 1)
+    assert server.keys == {key and f"Bearer {key}"}
+
+
+@pytest.mark.parametrize("own_key", ["", "the-policys-key"])
+def test_the_judge_and_the_policy_each_get_their_own_key(own_key, monkeypatch):
+    with chat_server(fair_judge) as judge, chat_server(lambda _: completion("\\boxed{Lyon}")) as policy:
+        monkeypatch.setenv("OPENAI_API_BASE", judge.url)
+        monkeypatch.setenv("EVAL_API_KEY", own_key)
+        assert asked(policy, 1, reward="truthrl")["hallucination"] == 1
+        policy.reply = lambda _: (401, {})
+        with pytest.raises(UserError, match="EVAL_API_KEY"):
+            asked(policy, 1, reward="truthrl", out="refused")
+    assert (judge.keys, policy.keys) == ({f"Bearer {KEY}"}, {f"Bearer {own_key}" if own_key else None})
+
+
+def test_a_redirect_is_not_followed():
+    with chat_server() as other, chat_server(lambda _: (307, {}, {"Location": other.url})) as server:
+        with pytest.raises(UserError, match="HTTP 307"):
+            asked(server, 1)
+        assert not other.keys
+
+
+def test_a_key_that_a_server_echoes_is_never_stored(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", key := 'sk-"quoted"-4471')
+    replies = [completion(f"w0. {key}"), (422, {"detail": [key]})]
+    with chat_server(lambda _: replies.pop(0), models=[f"tiny for {key}"]) as server:
+        assert asked(server, 2, concurrency=1)["pass@1"] == 1
+    assert not any("-4471" in file.read_text() for file in Path("out").iterdir())
 
 
 def test_a_refused_request_is_no_wrong_answer_and_the_key_is_never_stored():
@@ -101,6 +165,7 @@ def test_an_outage_ends_the_asking():
         (200, {"served_model": "other"}, "does not serve 'other'"),
         (200, {"url": "localhost:1"}, "does not start with http"),
         (200, {"answers": 2, "temperature": 0}, "all answers to a problem are the same"),
+        (200, {"overrides": ["slime.apply-chat-template-kwargs=no"]}, "must be a JSON object"),
         (200, {"ks": [5]}, "Raise -n"),
         (200, {"reward": "coderm"}, "must say whether an answer is right"),
     ],
@@ -131,7 +196,20 @@ def test_thinking_and_truncation():
     assert read_jsonl("out/answers.jsonl")[0]["response"] == "<think>Hm.</think>w0."
     again = evaluated("words.jsonl", read_jsonl("out/answers.jsonl"), "again", reward=REWARD)
     assert again["truncated"] == 2
-    assert "add model.thinking=true" in again["notes"][-1]
+    assert "2 replies have no </think>" in again["notes"][-1]
+
+
+def test_the_keys_that_shape_a_prompt_reach_the_server():
+    overrides = ["data.system_prompt=Be brief.", 'slime.apply_chat_template_kwargs={"enable_thinking": false}']
+    with chat_server() as server:
+        asked(server, 1, overrides=overrides)
+        with pytest.raises(UserError, match=r"data\.system_prompt was Be brief\., and is now None"):
+            asked(server, 1)
+        asked(server, 1, out="plain")
+    shaped, plain = server.requests
+    assert shaped["messages"] == [{"role": "system", "content": "Be brief."}, *plain["messages"]]
+    assert (shaped["chat_template_kwargs"], "chat_template_kwargs" in plain) == ({"enable_thinking": False}, False)
+    assert "data.system_prompt is None in the first" in Comparison(Path("plain"), Path("out")).describe()
 
 
 def test_a_killed_command_goes_on_with_nothing_lost_or_doubled():

@@ -19,6 +19,8 @@ class Sampling:
 class Request:
     messages: Messages
     seed: int
+    template_options: dict[str, Any]
+    """Variables for the chat template, such as `enable_thinking`."""
 
 
 @dataclass(frozen=True)

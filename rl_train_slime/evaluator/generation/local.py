@@ -7,9 +7,9 @@ from typing import Any
 from rl_train_slime.errors import UserError
 from rl_train_slime.evaluator.generation.contract import NoReply, Reply, Request, Sampling
 from rl_train_slime.evaluator.generation.model_files import ModelFiles, find_files
+from rl_train_slime.evaluator.thinking import closes_thought, opens_thought, within_thought
 
 DEFAULT_BATCH = 16
-_OPEN_THINKING = "<think>"
 
 
 class LocalModel:
@@ -71,7 +71,9 @@ class _Loaded:
 
     def prompt(self, request: Request) -> list[int]:
         try:
-            text = self._tokenizer.apply_chat_template(request.messages, tokenize=False, add_generation_prompt=True)
+            text = self._tokenizer.apply_chat_template(
+                request.messages, tokenize=False, add_generation_prompt=True, **request.template_options
+            )
         except Exception as error:  # A template may raise anything.
             raise UserError(f"The model's chat template refuses a prompt: {error}. Change its messages.") from None
         return list(self._tokenizer(text, add_special_tokens=False)["input_ids"])
@@ -93,10 +95,10 @@ class _Loaded:
 
     def _reply(self, prompt: list[int], tokens: list[int]) -> Reply:
         end = next((index for index, token in enumerate(tokens) if token in self._ends), None)
-        # Where the template opens the thinking, a draft in unfinished thinking would otherwise pass for the answer.
-        is_thinking = self._tokenizer.decode(prompt[-16:]).rstrip().endswith(_OPEN_THINKING)
+        templated = self._tokenizer.decode(prompt)
         text = self._tokenizer.decode(tokens[:end], clean_up_tokenization_spaces=False)
-        return Reply(_OPEN_THINKING * is_thinking + text, truncated=end is None)
+        text = within_thought(text) if opens_thought(templated) else text
+        return Reply(text, truncated=end is None, thought_closed=closes_thought(templated))
 
 
 def _with_tokenizer(files: ModelFiles) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 from rl_train_slime.errors import UserError
 from rl_train_slime.evaluator.generation.contract import NoReply, Reply, Request, Sampling
 from rl_train_slime.progress import say
+from rl_train_slime.rewards.addresses import key_variable_for
 from rl_train_slime.rewards.remote.chat_client import ChatClient, Refused, Unavailable
 
 DEFAULT_CONCURRENCY = 32
@@ -22,7 +23,7 @@ _OUTAGE_PROMPTS = 4  # One prompt may crash a server's worker every time, but no
 
 class ServedModel:
     def __init__(self, url: str, name: str | None, sampling: Sampling, concurrency: int | None) -> None:
-        self._client = ChatClient(url, "--url", "--served-model", os.environ)
+        self._client = ChatClient(url, "--url", "--served-model", os.environ, key_variable_for(url, os.environ))
         try:  # It is asked once, so that a wrong URL is reported at once.
             self._name = self._client.served_model(name)
         except Unavailable as error:
@@ -70,7 +71,9 @@ class ServedModel:
 
     def _complete(self, request: Request) -> Reply:
         """Raises Refused, Unavailable after the last retry, or UserError if no request could ever work."""
-        body = {"model": self._name, **asdict(request), **asdict(self._sampling)}
+        body = {"model": self._name, "messages": request.messages, "seed": request.seed, **asdict(self._sampling)}
+        if request.template_options:  # A hosted API may refuse a field that it does not know.
+            body["chat_template_kwargs"] = request.template_options
         seconds, closed = _QUEUE_SECONDS + _SECONDS_A_TOKEN * self._sampling.max_tokens, self._client.closed
         for pause in RETRY_PAUSES:
             try:
