@@ -1,17 +1,20 @@
 """Chooses the saved answers that fit in the page."""
 
+import functools
+import hashlib
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
 from jinja2.utils import htmlsafe_json_dumps
-from pydantic import TypeAdapter
+from pydantic import BaseModel, TypeAdapter
 
 from rl_train_slime.errors import UserError
 from rl_train_slime.evaluation.saved_answers import SavedAnswer
 from rl_train_slime.report.records import read_records
+from rl_train_slime.report.reward_kinds import PASS_OR_FAIL, SAVED_ANSWER, SCORED, RewardKind
 from rl_train_slime.report.run import LARGEST_VALUE, Run
 from rl_train_slime.report.text import counted, short_name, shown, without_logins
 from rl_train_slime.runs import Split
@@ -21,7 +24,6 @@ MAX_STEPS = 200
 MAX_TEXT_CHARACTERS = 20_000
 MAX_DETAIL_CHARACTERS = 2000
 SPLIT_NAMES: dict[Split, str] = {"eval": "held-out", "train": "training"}
-_ANSWER = TypeAdapter(SavedAnswer)
 Group = dict[str, Any]
 
 
@@ -31,8 +33,19 @@ class Shelf:
 
     run: int
     split: Split
+    scored: bool
+    """Its answers have a score, and neither pass nor fail."""
     steps: dict[int, list[Group]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+
+
+class _Message(BaseModel):
+    role: str
+    content: str
+
+
+class _Row(BaseModel):
+    prompt: list[_Message]
 
 
 def shelves_of(runs: Sequence[Run]) -> list[Shelf]:
@@ -42,7 +55,8 @@ def shelves_of(runs: Sequence[Run]) -> list[Shelf]:
 
 
 def _shelf(run: Run, split: Split, steps: list[int], room: int) -> Shelf:
-    shelf = Shelf(run.index, split)
+    shelf = Shelf(run.index, split, scored=run.reward_kinds[split] is RewardKind.SCORE)
+    problem_of = functools.cache(functools.partial(_problem, _held_out_questions(run) if split == "eval" else []))
     # So that the last step cannot crowd out the first.
     room_for_a_step = room // min(2, len(steps))
     unreadable: list[str] = []
@@ -50,11 +64,11 @@ def _shelf(run: Run, split: Split, steps: list[int], room: int) -> Shelf:
     for step in islice(_evenly(steps), MAX_STEPS):
         file = run.folder.answers_file(split, step)
         try:
-            groups = _groups(list(read_records(file, _ANSWER, shelf.notes)))
+            groups = _groups(list(read_records(file, SAVED_ANSWER, shelf.notes)))
         except (UserError, OSError) as error:  # The curves are still worth seeing.
             unreadable.append(shown(str(error).replace(str(file), file.name), MAX_DETAIL_CHARACTERS))
             continue
-        kept, size = _fitting(groups, room_for_a_step)
+        kept, size = _fitting((_group(answers, problem_of, shelf.scored) for answers in groups), room_for_a_step)
         if size > room:
             break
         room -= size
@@ -66,8 +80,6 @@ def _shelf(run: Run, split: Split, steps: list[int], room: int) -> Shelf:
         shelf.notes.append(
             f"The page has {answers} for {len(shelf.steps):,} of {counted(len(steps), 'saved step')}, evenly spread."
         )
-    if split == "train" and run.trains_without_tests:
-        shelf.notes.append("With no test reward, a training answer has passed if its score is above 0.")
     if groups_left_out:
         shelf.notes.append(f"Left out for their size: {counted(groups_left_out, 'group')} of {answers}.")
     if unreadable:
@@ -94,10 +106,33 @@ def _groups(answers: list[SavedAnswer]) -> list[list[SavedAnswer]]:
     return list(groups.values())
 
 
-def _fitting(groups: list[list[SavedAnswer]], room: int) -> tuple[list[Group], int]:
+def _held_out_questions(run: Run) -> list[list[str]]:
+    """Each held-out row's messages, without a system prompt. The longest come first."""
+    try:
+        rows = list(read_records(run.folder.data_file("eval"), TypeAdapter(_Row), []))
+    except (UserError, OSError):  # Equal prompts still pair.
+        return []
+    questions = ([each.content.strip() for each in row.prompt if each.role != "system"] for row in rows)
+    return sorted(filter(any, questions), key=lambda texts: -sum(map(len, texts)))
+
+
+def _problem(questions: list[list[str]], prompt: str) -> str:
+    """A key for the problem in a saved prompt, which is the same under any model's chat template."""
+    question = next((texts for texts in questions if all(text in prompt for text in texts)), [prompt])
+    return hashlib.sha256(ascii(question).encode()).hexdigest()[:12]
+
+
+def _group(answers: list[SavedAnswer], problem_of: Callable[[str], str], scored: bool) -> Group:
+    return {
+        "problem": problem_of(answers[0].prompt),
+        "prompt": shown(answers[0].prompt, MAX_TEXT_CHARACTERS),
+        "answers": [_answer(answer, scored) for answer in answers],
+    }
+
+
+def _fitting(groups: Iterator[Group], room: int) -> tuple[list[Group], int]:
     kept, used = [], 0
-    for answers in groups:
-        group = {"prompt": shown(answers[0].prompt, MAX_TEXT_CHARACTERS), "answers": list(map(_answer, answers))}
+    for group in groups:
         if used + (size := len(htmlsafe_json_dumps(group))) > room:
             break
         kept.append(group)
@@ -105,11 +140,11 @@ def _fitting(groups: list[list[SavedAnswer]], room: int) -> tuple[list[Group], i
     return kept, used
 
 
-def _answer(answer: SavedAnswer) -> dict[str, Any]:
+def _answer(answer: SavedAnswer, scored: bool) -> dict[str, Any]:
     return {
         "response": shown(answer.response, MAX_TEXT_CHARACTERS),
         "detail": shown(without_logins(answer.detail), MAX_DETAIL_CHARACTERS),
-        "status": short_name(answer.status),
+        "status": SCORED if scored and answer.status in PASS_OR_FAIL else short_name(answer.status),
         "reward": answer.reward if answer.reward is not None and abs(answer.reward) <= LARGEST_VALUE else None,
         **{name: getattr(answer, name) for name in ("tokens", "truncated", "tests_passed", "tests_total")},
     }

@@ -7,18 +7,21 @@ from typing import Any
 
 from rl_train_slime.errors import some_of
 from rl_train_slime.evaluation.gaming import steps_averaged
+from rl_train_slime.evaluation.statistics import Evaluation
 from rl_train_slime.evaluation.wording import form_and_content
 from rl_train_slime.report import traces as parts
-from rl_train_slime.report.run import Run
+from rl_train_slime.report.reward_kinds import PASS_OR_FAIL, SCORED, RewardKind
+from rl_train_slime.report.run import Run, Series
 from rl_train_slime.report.text import short_name
 from rl_train_slime.report.timing import TIMING_KEYS, time_chart
 from rl_train_slime.report.traces import FROM_ZERO, PERCENT, RATE, Chart, Trace, band, curve, line, thinned
 from rl_train_slime.rewards import Status
 
 MAX_FURTHER_CHARTS = 12
-STATUS_COLOURS = {
+STATUS_COLOURS: dict[str, str] = {
     Status.PASSED: parts.BLUE,
     Status.FAILED: parts.ORANGE,
+    SCORED: parts.SKY,
     Status.NO_ANSWER: parts.GREY,
     Status.TIMEOUT: parts.PINK,
     Status.MEMORY: parts.GREEN,
@@ -26,11 +29,12 @@ STATUS_COLOURS = {
 }
 # Clip fractions are usually far below 1%.
 SMALL_SHARE = {"yaxis": FROM_ZERO["yaxis"] | {"tickformat": ".2~p", "hoverformat": ".3~p"}}
+SIGNED_RATE = {"yaxis": RATE["yaxis"] | {"autorangeoptions": {"clipmin": -1.03, "clipmax": 1.03}}}
 METRICS: dict[str, tuple[str, str, dict[str, Any]]] = {
     "response_tokens": ("Response length", "Mean tokens in a training answer.", FROM_ZERO),
     "truncated": ("Truncated answers", "The share that reached the token limit.", PERCENT),
     "length_penalty": ("Length penalty", "Its mean. The reward's chart leaves it out.", {}),
-    "no_signal": ("Groups with no signal", "Prompts whose answers all got one reward, and so taught nothing.", PERCENT),
+    "no_signal": ("Groups with no signal", "Those without two different rewards, which teach nothing.", PERCENT),
     "dropped_groups": ("Dropped groups", "Groups that dynamic sampling drew again.", FROM_ZERO),
     "logprob_gap": ("Log-prob gap", "Mean absolute difference between the trainer's and the sampler's.", FROM_ZERO),
     "entropy": ("Entropy", "Of the policy, in nats a token. Near 0 it has stopped exploring.", FROM_ZERO),
@@ -59,7 +63,7 @@ def sections_of(runs: Sequence[Run]) -> list[Section]:
 
     further = _further_keys(runs)
     listed = {
-        "Results": [_pass_rate_chart(runs), *_reward_charts(runs), *_held_out_charts(runs)],
+        "Results": [*_pass_rate_charts(runs), *_reward_charts(runs), *_held_out_charts(runs)],
         "Behaviour": [*_status_charts(runs), *metrics("response_tokens", "truncated", "length_penalty")],
         "Training": metrics("entropy", "kl", "clip_fraction", "lr", "no_signal", "logprob_gap", "dropped_groups")
         + metrics("loss", "grad_norm", "fitness_spread")
@@ -99,20 +103,39 @@ def _evaluated(run: Run, field: str, name: str = "", dash: str = "") -> list[Tra
     return [Trace(run.index, line(run, [result.step for result in run.evaluations], values, name, dash))]
 
 
-def _pass_rate_chart(runs: Sequence[Run]) -> Chart:
-    traces = []
+def _evaluated_by(runs: Sequence[Run], kind: RewardKind) -> list[Run]:
+    return [run for run in runs if run.reward_kinds["eval"] is kind]
+
+
+def _pass_rate_charts(runs: Sequence[Run]) -> Iterator[Chart]:
+    truthful = [trace for run in runs for trace in _with_interval(run, run.truthfulness)]
+    caption = "Right answers less hallucinated ones, with the 95% interval shaded."
+    yield Chart("Held-out truthfulness", caption, truthful, SIGNED_RATE)
+    passed: list[Trace] = []
+    scored: list[Trace] = []
     for run in runs:
-        steps, lows, highs = ([getattr(each, name) for each in run.evaluations] for name in ("step", "low", "high"))
-        for trace in _evaluated(run, "pass_rate"):
-            if None not in lows + highs:
-                trace.plotly["customdata"] = list(zip(lows, highs, strict=True))
-                trace.plotly["hovertemplate"] = "%{y:.1%} (%{customdata[0]:.1%} to %{customdata[1]:.1%})"
-                outline = band(run, steps, lows, highs)
-                if len(steps) == 1:  # A band with no width shows only its edge.
-                    outline.plotly.update(line={"color": parts.colour_of(run), "width": 8}, opacity=0.25)
-                traces.append(outline)
-            traces.append(trace)
-    return Chart("Held-out pass rate", "Answers that passed, with the 95% interval shaded.", traces, RATE)
+        traces = scored if run.reward_kinds["eval"] is RewardKind.SCORE else passed
+        traces.extend(_with_interval(run, run.evaluations))
+    if passed or not scored:
+        yield Chart("Held-out pass rate", "Answers that passed, with the 95% interval shaded.", passed, RATE)
+    yield Chart("Held-out answers scored above 0", "By your own reward, with the 95% interval shaded.", scored, RATE)
+
+
+def _with_interval(run: Run, results: Sequence[Evaluation]) -> list[Trace]:
+    if not results:
+        return []
+    steps, rates, lows, highs = (
+        [getattr(each, name) for each in results] for name in ("step", "pass_rate", "low", "high")
+    )
+    trace = Trace(run.index, line(run, steps, rates))
+    if None in lows + highs:
+        return [trace]
+    trace.plotly["customdata"] = list(zip(lows, highs, strict=True))
+    trace.plotly["hovertemplate"] += " (%{customdata[0]:.1%} to %{customdata[1]:.1%})"
+    outline = band(run, steps, lows, highs)
+    if len(steps) == 1:  # A band with no width shows only its edge.
+        outline.plotly.update(line={"color": parts.colour_of(run), "width": 8}, opacity=0.25)
+    return [outline, trace]
 
 
 def _reward_charts(runs: Sequence[Run]) -> Iterator[Chart]:
@@ -121,8 +144,9 @@ def _reward_charts(runs: Sequence[Run]) -> Iterator[Chart]:
         if run.known("reward"):
             by_reward.setdefault(run.reward_name, []).append(run)
     if len(by_reward) > 1:
-        caption = "The scales differ, so each run is in its own standard deviations from its start."
-        yield Chart("Reward", caption, [trace for run in runs for trace in _standardised_reward(run)])
+        caption = "The scales differ, so each run is in its own standard deviations from the mean of its first steps."
+        traces = [trace for run in runs for trace in _standardised_reward(run)]
+        yield Chart("Standardised reward", caption, traces, {"yaxis": {"ticksuffix": " SD"}})
     for name, alike in (by_reward or {"": list(runs)}).items():
         title = f"Reward: {short_name(name) or 'unnamed'}" if len(by_reward) > 1 else "Reward"
         yield _metric_chart(alike, "reward", title, "Mean over a step's graded answers.", {})
@@ -136,7 +160,7 @@ def _standardised_reward(run: Run) -> list[Trace]:
         return []
     values = list(rewards.values())
     start, spread = fmean(values[: max(1, steps_averaged(len(values)))]), pstdev(values) or 1
-    return curve(run, {step: (reward - start) / spread for step, reward in rewards.items()})
+    return curve(run, dict.fromkeys(run.steps) | {step: (reward - start) / spread for step, reward in rewards.items()})
 
 
 def _held_out_charts(runs: Sequence[Run]) -> Iterator[Chart]:
@@ -150,19 +174,21 @@ def _held_out_charts(runs: Sequence[Run]) -> Iterator[Chart]:
         "All (solid), passing (dashed) and failing (dotted). If they meet, it cannot tell them apart.",
         [trace for run in runs for score in scores for trace in _evaluated(run, *score)],
     )
-    form = " or ".join(dict.fromkeys(form_and_content(run.eval_reward_name)[0] for run in runs))
-    for field, title, caption in (
-        ("answered", f"Finished the {form}", "Held-out answers that had something to grade. A gain here is format."),
-        ("pass_rate_when_answered", "Passed when finished", "Of those, the share that passed."),
+    tested, judged = _evaluated_by(runs, RewardKind.CORRECTNESS), _evaluated_by(runs, RewardKind.TRUTHFULNESS)
+    form = " or ".join(dict.fromkeys(form_and_content(run.eval_reward_name)[0] for run in tested))
+    for alike, field, title, caption in (
+        (tested, "answered", f"Finished the {form}", "Held-out answers with something to grade: a gain is format."),
+        (tested, "pass_rate_when_answered", "Passed when finished", "Of those, the share that passed."),
+        (judged, "answered", "Attempted an answer", "Held-out answers that had a box, and did not abstain."),
+        (judged, "pass_rate_when_answered", "Right when attempted", "Of those, the share that were right."),
     ):
-        yield Chart(title, caption, [trace for run in runs for trace in _evaluated(run, field)], PERCENT)
+        yield Chart(title, caption, [trace for run in alike for trace in _evaluated(run, field)], PERCENT)
 
 
 def _status_charts(runs: Sequence[Run]) -> list[Chart]:
     layout = {"showlegend": True, "yaxis": PERCENT["yaxis"] | {"range": [0, 1]}}
-    caption, no_tests = "Shares of a step's answers.", " With no test reward, passed means a score above 0."
     charts = [
-        Chart(f"Statuses: {run.label}", caption + no_tests * run.trains_without_tests, areas, layout)
+        Chart(f"Statuses: {run.label}", "Shares of a step's answers.", areas, layout)
         for run in runs
         if (areas := list(_status_areas(run)))
     ]
@@ -170,11 +196,21 @@ def _status_charts(runs: Sequence[Run]) -> list[Chart]:
 
 
 def _status_areas(run: Run) -> Iterator[Trace]:
-    for status, colour in STATUS_COLOURS.items():
-        if any(run.known(f"status/{status}").values()):
-            points = thinned(run.metrics[f"status/{status}"])
+    for status, series in _status_shares(run).items():
+        if any(series.values()):
+            points, colour = thinned(series), STATUS_COLOURS[status]
             style: dict[str, Any] = {"type": "bar", "marker": {"color": colour}}  # One step has no area.
-            if len(points["x"]) > 1:
+            if len(points.x) > 1:
                 style = {"type": "scatter", "mode": "none", "stackgroup": "statuses", "fillcolor": colour}
-            area = {"name": status.replace("_", " "), "x": points["x"], "y": points["y"], **style}
-            yield Trace(run.index, area, smoothed=True)
+            name = status.replace("_", " ")
+            if status == Status.NO_ANSWER and run.reward_kinds["train"] is RewardKind.TRUTHFULNESS:
+                name = "abstained or no box"
+            yield Trace(run.index, {"name": name, "x": points.x, "y": points.y, **style}, True, points.bins)
+
+
+def _status_shares(run: Run) -> dict[str, Series]:
+    shares: dict[str, Series] = {status: run.metrics.get(f"status/{status}", {}) for status in Status}
+    if run.reward_kinds["train"] is not RewardKind.SCORE:
+        return shares
+    above, below = (shares.pop(status) for status in PASS_OR_FAIL)
+    return {SCORED: {step: (above.get(step) or 0) + (below.get(step) or 0) for step in sorted(above | below)}, **shares}

@@ -9,7 +9,7 @@ from rl_train_slime.files import write_text
 from rl_train_slime.report.answers import shelves_of
 from rl_train_slime.report.findings import comparisons, findings_of
 from rl_train_slime.report.labels import labels_for
-from rl_train_slime.report.page import render
+from rl_train_slime.report.page import is_report, render
 from rl_train_slime.report.run import load_run
 from rl_train_slime.report.traces import MAX_RUNS
 
@@ -25,6 +25,8 @@ def write_report(given: Sequence[Path]) -> str:
     findings, compared, shelves = [findings_of(run) for run in runs], comparisons(runs), shelves_of(runs)
     page, destination = render(findings, compared, shelves), folders[0] / "report.html"
     try:
+        if destination.is_file() and destination.stat().st_size and not is_report(destination):
+            raise UserError(f"{destination} is not a run report, so it is not replaced. Move it away.")
         write_text(destination, [page])
     except OSError as error:
         raise UserError(

@@ -3,20 +3,23 @@
 import contextlib
 import hashlib
 from collections import defaultdict
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
+from statistics import fmean
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, TypeAdapter
 
 from rl_train_slime.errors import UserError, some_of
+from rl_train_slime.evaluation.gaming import steps_averaged
 from rl_train_slime.evaluation.statistics import Evaluation
 from rl_train_slime.recipes.keys import flatten
 from rl_train_slime.report.records import read_object, read_records, read_text
+from rl_train_slime.report.reward_kinds import RewardKind, kind_of
 from rl_train_slime.report.text import counted, short_name, shown, without_logins
-from rl_train_slime.rewards.catalogue import JUDGED_REWARD, RULE_REWARDS
-from rl_train_slime.rewards.mix import parts_of
-from rl_train_slime.runs import FORMAT_VERSION, RunDir
+from rl_train_slime.runs import FORMAT_VERSION, RunDir, Split
 
 # Anything larger has diverged, and its square would overflow.
 LARGEST_VALUE = 1e100
@@ -65,6 +68,24 @@ class Run:
         return {step: value for step, value in self.metrics.get(key, {}).items() if value is not None}
 
     @property
+    def truthfulness(self) -> list[Evaluation]:
+        """The evaluations that measured it, with it and its interval in the pass rate's place."""
+        return [
+            replace(each, pass_rate=each.truthfulness, low=each.truthfulness_low, high=each.truthfulness_high)
+            for each in self.evaluations
+            if each.truthfulness is not None
+        ]
+
+    def last_steps(self, key: str) -> list[int]:
+        steps = list(self.known(key))
+        return steps[-max(1, steps_averaged(len(steps))) :]
+
+    def mean(self, key: str, steps: Iterable[int]) -> float:
+        """The mean over those of the steps that have a value, or 0 if none has."""
+        known = self.known(key)
+        return fmean([known[step] for step in steps if step in known] or [0])
+
+    @property
     def asynchronous(self) -> bool:
         return bool(self.settings.get("train.asynchronous"))
 
@@ -73,15 +94,13 @@ class Run:
         return str(self.settings.get("reward") or "")
 
     @property
-    def trains_without_tests(self) -> bool:
-        """Then a training answer's status `passed` only says that its score is above 0."""
-        with contextlib.suppress(UserError):
-            return parts_of(self.reward_name).keys().isdisjoint({*RULE_REWARDS, JUDGED_REWARD})
-        return False
-
-    @property
     def eval_reward_name(self) -> str:
         return str(self.settings.get("eval.reward") or self.reward_name)
+
+    @cached_property
+    def reward_kinds(self) -> dict[Split, RewardKind]:
+        names: dict[Split, str] = {"train": self.reward_name, "eval": self.eval_reward_name}
+        return {split: kind_of(name, self.folder, split) for split, name in names.items()}
 
 
 def load_run(path: Path, index: int, label: str) -> Run:

@@ -1,8 +1,9 @@
 """The parts of a chart, as the plain data that plotly.js draws."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from statistics import fmean
 from typing import Any
 
@@ -32,6 +33,8 @@ class Trace:
     plotly: dict[str, Any]
     smoothed: bool = False
     """The page's slider averages it."""
+    bins: dict[str, list[int]] | None = None
+    """If a point is a mean: its first step, in `starts`, and how many steps it has, in `counts`."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,15 @@ class Chart:
     traces: list[Trace]
     layout: dict[str, Any] = field(default_factory=dict)
     by_step: bool = True
+
+
+@dataclass(frozen=True)
+class Points:
+    x: list[int]
+    y: list[float | None]
+    low: list[float | None]
+    high: list[float | None]
+    bins: dict[str, list[int]] | None
 
 
 def colour_of(run: Run) -> str:
@@ -56,31 +68,37 @@ def steps_per_point(steps: int) -> int:
 
 
 def rounded(value: float) -> float:
-    return float(f"{value:.5g}")
+    return float(f"{value:.7g}")
 
 
-def thinned(series: Series) -> dict[str, list[Any]]:
+def thinned(series: Series) -> Points:
     """At most MAX_POINTS, each with the mean, lowest and highest of the steps up to it."""
     steps, size = list(series), steps_per_point(len(series))
     spans = [steps[start : start + size] for start in range(0, len(steps), size)]
-    known = [[value for step in span if (value := series[step]) is not None] for span in spans]
-    summaries: dict[str, Any] = {"y": fmean} | ({"low": min, "high": max} if size > 1 else {})
-    return {
-        "x": [span[-1] for span in spans],
-        **{name: [rounded(of(values)) if values else None for values in known] for name, of in summaries.items()},
-    }
+    known = [{step: value for step in span if (value := series[step]) is not None} for span in spans]
+
+    def summaries(of: Callable[[Iterable[float]], float]) -> list[float | None]:
+        return [rounded(of(values.values())) if values else None for values in known]
+
+    spans = [list(values) or span for values, span in zip(known, spans, strict=True)]
+    bins = {"starts": [span[0] for span in spans], "counts": list(map(len, known))} if size > 1 else None
+    return Points([span[-1] for span in spans], summaries(fmean), summaries(min), summaries(max), bins)
 
 
 def line(run: Run, x: Sequence[int], y: Sequence[float | None], name: str = "", dash: str = "") -> dict[str, Any]:
+    """A line that breaks at a null, since a step that diverged has no value between its neighbours'."""
+    stretches = [len(list(values)) for is_gap, values in groupby(y, lambda value: value is None) if not is_gap]
+    # A point between two breaks shows only as a marker.
+    has_markers = sum(stretches) <= FEW_POINTS or 1 in stretches
     return {
         "type": "scatter",
         "x": x,
         "y": y,
         "name": for_plotly(f"{run.label}: {name}" if name else run.label),
-        "mode": "lines+markers" if sum(value is not None for value in y) <= FEW_POINTS else "lines",
+        "mode": "lines+markers" if has_markers else "lines",
         "line": {"color": colour_of(run), "width": 2, "dash": dash or dash_of(run)},
         "marker": {"symbol": SYMBOLS[run.index % len(SYMBOLS)], "size": 6},
-        "connectgaps": True,
+        "hovertemplate": "step %{x:,d}: %{y}",
     }
 
 
@@ -107,8 +125,8 @@ def curve(run: Run, series: Series) -> list[Trace]:
     if all(value is None for value in series.values()):
         return []
     points = thinned(series)
-    if "low" in points:
-        behind = band(run, points["x"], points["low"], points["high"])
+    if points.bins:
+        behind = band(run, points.x, points.low, points.high)
     else:
-        behind = _backdrop(run, **points, line={"color": colour_of(run), "width": 1}, opacity=0.25)
-    return [behind, Trace(run.index, line(run, points["x"], points["y"]), smoothed=True)]
+        behind = _backdrop(run, x=points.x, y=points.y, line={"color": colour_of(run), "width": 1}, opacity=0.25)
+    return [behind, Trace(run.index, line(run, points.x, points.y), smoothed=True, bins=points.bins)]

@@ -46,17 +46,46 @@ def test_each_reward_gets_its_own_scale_beside_a_shared_one(make_run, report):
     page = report(mix, make_run("test"))
     assert page.lines("Reward: kodcode+0.5*coderm")[0]["y"][-1] == pytest.approx(80, abs=1)
     assert [line["name"] for line in page.lines("Reward: kodcode")] == ["test"]
-    assert [line["y"][-1] for line in page.lines("Reward")] == pytest.approx([3, 3], abs=0.6)
+    assert [line["y"][-1] for line in page.lines("Standardised reward")] == pytest.approx([3, 3], abs=0.6)
     assert set(page.lines("Part of the mix: coderm")[0]["y"]) == {3}
     assert [line["y"][-1] for line in page.lines("The reward model on held-out answers")] == [2.5, 2]
 
 
-def test_a_reward_models_statuses_are_not_taken_for_tests(make_run, answer, report):
-    runs = [make_run(name, f"reward={name}", metrics={"status/passed": 1}) for name in ("coderm", "kodcode")]
-    runs[0].save_answers("train", 1, [answer()])
-    page = report(*runs)
-    assert ["no test reward" in page.charts[f"Statuses: {run.path.name}"]["caption"] for run in runs] == [True, False]
-    assert "coderm: With no test reward" in page.text
+@pytest.mark.parametrize(
+    ("reward", "saved", "statuses"),
+    [
+        ("coderm", {}, ["scored"]),
+        ("2*coderm-mine:length", {"reward": -3.0}, ["scored"]),
+        ("mine:length", {}, ["scored"]),
+        ("mine:checked", {"tests_total": 4}, ["passed", "failed"]),
+        ("mine:checked", {"reward": 0.5, "status": "failed"}, ["passed", "failed"]),
+        ("kodcode+0.5*coderm", {}, ["passed", "failed"]),
+        ("truthrl", {}, ["passed", "failed"]),
+    ],
+)
+def test_a_score_is_not_taken_for_a_pass(make_run, answer, report, reward, saved, statuses):
+    trained = make_run("run", f"reward={reward}", metrics={"status/passed": 0.75, "status/failed": 0.25})
+    trained.save_answers("train", 1, [replace(answer(), **{"tests_total": 0, **saved})])
+    page = report(trained)
+    areas = page.lines("Statuses: run")
+    assert ([area["name"] for area in areas], sum(area["y"][0] for area in areas)) == (statuses, 1)
+    (shelf,) = page.data["shelves"]
+    assert shelf["steps"]["1"][0]["answers"][0]["status"] in statuses
+
+
+def test_a_reward_models_held_out_answers_still_pass_or_fail_their_tests(make_run, answer, report):
+    trained = make_run("run", "reward=coderm", passes={0: 100})
+    trained.save_answers("eval", 0, [answer()])
+    page = report(trained)
+    assert page.data["shelves"][0]["steps"]["0"][0]["answers"][0]["status"] == "passed"
+    assert page.lines("Held-out pass rate")[0]["y"] == [0.1]
+
+
+def test_a_line_breaks_where_a_step_has_no_value_and_a_lone_point_shows(make_run, report):
+    gappy = make_run()
+    write_jsonl(gappy.metrics_file, ({"step": step, "reward": None if step in (7, 9) else 1} for step in range(1, 99)))
+    (line,) = report(gappy).lines("Reward")
+    assert (line["y"][6:9], line["mode"], line.get("connectgaps")) == ([None, 1, None], "lines+markers", None)
 
 
 def test_a_long_run_is_thinned_without_losing_a_spike(make_run, report):

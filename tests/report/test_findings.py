@@ -1,8 +1,13 @@
 import json
+from dataclasses import replace
 
 import pytest
 from support import RL_TRAIN, run, succeeded, write_rows
 
+from rl_train_slime.evaluation.statistics import evaluate, with_truthfulness
+from rl_train_slime.report.findings import comparisons, findings_of
+from rl_train_slime.report.run import load_run
+from rl_train_slime.rewards import Status, Verdict
 from rl_train_slime.runs import RunDir
 
 
@@ -71,6 +76,75 @@ def test_trouble_in_training_is_warned_of(make_run, report):
     assert "Stopped at step 4 of 10" in terminal
     for words in ("The grader is dead.", "on 8 answers", "100% of groups", "75% of answers", "not finite at 4 steps"):
         assert words in terminal
+
+
+@pytest.mark.parametrize(
+    ("reward", "shares", "cause"),
+    [
+        ("kodcode", {"status/passed": 1}, "100% passed. The problems are too easy"),
+        ("kodcode", {"status/timeout": 0.9, "status/failed": 0.1}, "90% timed out, 10% failed. Check sandbox.cpu_s"),
+        ("kodcode", {"status/memory": 1}, "100% ran out of memory. Check sandbox.memory_mb"),
+        ("kodcode", {"status/failed": 1}, "100% failed. Check the labels"),
+        ("kodcode", {"status/error": 1}, "100% got no verdict from the grader"),
+        ("kodcode", {"status/no_answer": 1, "truncated": 0}, "100% had nothing to grade. Check that the prompts"),
+        ("kodcode", {"status/no_answer": 1, "truncated": 1}, "100% reached the token limit. Raise rollout.max_tokens"),
+        ("kodcode", {"status/passed": 0.4, "status/failed": 0.6}, "40% passed. Most problems are solved always or"),
+        ("coderm", {"status/passed": 0.5, "status/failed": 0.5}, "100% were scored. The reward gives"),
+        ("mine:reward", {"status/passed": 1}, "100% were scored. The reward gives"),
+        ("truthrl", {"status/no_answer": 1}, "100% abstained or had no box"),
+        ("kodcode", {}, "recorded no statuses"),
+    ],
+)
+def test_the_warning_of_no_signal_gives_the_cause_in_the_last_steps(make_run, reward, shares, cause):
+    stuck = make_run("run", f"reward={reward}")
+    early = [{"step": step, "no_signal": 0, "status/timeout": 0.5, "status/passed": 0.5} for step in range(1, 36)]
+    late = [{"step": step, "no_signal": 1, **shares} for step in range(36, 41)]
+    write_rows(stuck.metrics_file, early + late)
+    (warning,) = findings_of(load_run(stuck.path, 0, "run")).warnings
+    assert warning.startswith("Warning: in steps 36 to 40, 100% of groups had no signal")
+    assert cause in warning
+
+
+def learnt_to_abstain(make_run, name, stored_from):
+    """Its accuracy falls from 50% to 40%, and its hallucination from 50% to 10%."""
+    trained = make_run(name, "reward=truthrl", metrics={"status/no_answer": 1})
+    for step, right, wrong in ((0, 500, 500), (40, 400, 100)):
+        verdicts = [Verdict(1, Status.PASSED)] * right + [Verdict(-1, Status.FAILED)] * wrong
+        verdicts += [Verdict(0, Status.NO_ANSWER)] * (1000 - right - wrong)
+        result = evaluate(step, verdicts, range(1000))
+        trained.add_evaluation(with_truthfulness(result, verdicts, range(1000)) if step >= stored_from else result)
+    return trained
+
+
+def test_a_truthrl_run_is_judged_by_its_truthfulness(make_run, report):
+    page = report(learnt_to_abstain(make_run, "new", 0), make_run("code", passes={0: 100, 40: 200}))
+    assert "new: Better. The held-out truthfulness went from 0.0% at step 0 to 30.0% at step 40" in page.terminal
+    assert "0.0% → 30.0%" in page.text
+    assert "code is measured by its pass rate and new by its truthfulness, which do not compare." in page.text
+    assert "Warning" not in page.text
+    assert page.lines("Held-out truthfulness")[0]["y"] == [0, 0.3]
+    assert page.lines("Attempted an answer")[0]["y"] == [1, 0.5]
+    assert [line["name"] for line in page.lines("Finished the code block")] == ["code"]
+    assert [area["name"] for area in page.lines("Statuses: new")] == ["abstained or no box"]
+
+
+def test_a_truthrl_run_that_stored_only_accuracy_is_not_called_worse(make_run):
+    folders = {"old": learnt_to_abstain(make_run, "old", 99), "resumed": learnt_to_abstain(make_run, "resumed", 40)}
+    runs = [load_run(folder.path, 0, name) for name, folder in folders.items()]
+    assert [(each.verdict, each.warnings) for each in map(findings_of, runs)] == [("Cannot tell", [])] * 2
+    assert "ahead" not in comparisons(runs)[0]
+
+
+def test_a_users_own_score_is_not_called_a_pass_rate(make_run, answer, report):
+    scored = make_run("run", "reward=mine:brevity", rise=0.5, passes={0: 1000, 40: 1000})
+    scored.save_answers("eval", 0, [replace(answer(), tests_total=0)])
+    write_rows(scored.metrics_file, [{"step": step, "reward": step * 1e-6} for step in range(1, 41)])
+    page = report(scored)
+    assert "Cannot tell. The held-out share of scores above 0 went from 100.0%" in page.terminal
+    assert "rose from 0.000003 in the first 5 steps to 0.000038" in page.text
+    assert list(page.charts) == ["Held-out answers scored above 0", "Reward"]
+    assert "pass rate" not in page.text
+    assert "Warning" not in page.text
 
 
 def test_steps_and_rewards_are_enough(tmp_path, report):

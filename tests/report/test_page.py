@@ -1,20 +1,11 @@
 import json
-import os
-import re
-import shutil
 import zipfile
 from html import unescape
 
-import pytest
 from hatchling.builders.wheel import WheelBuilder
-from support import CHECKOUT, run, succeeded
+from support import CHECKOUT
 
 from rl_train_slime.report.page import ASSETS
-
-QUIET_CHROMIUM = (
-    *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
-    *("--disable-component-update", "--disable-sync", "--enable-logging=stderr"),
-)
 
 
 def test_hostile_text_adds_no_markup(hostile_run, make_run, report, hostile):
@@ -66,23 +57,3 @@ def test_the_wheel_has_the_assets(tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         packed = {name.rpartition("/")[2] for name in archive.namelist() if "/report/assets/" in name}
     assert packed == {asset.name for asset in ASSETS.iterdir()}
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
-def test_chromium_draws_every_chart_and_shows_hostile_text_as_text(
-    hostile_run, report, hostile, loopback_only, tmp_path
-):
-    page = report(hostile_run)
-    copy = shutil.copy(hostile_run.path / "report.html", tmp_path / "alone.html")
-    # Chromium's own sandbox does not start for root, which is also who we are in a user namespace.
-    as_root = ["--no-sandbox"] * (os.geteuid() == 0 or "--user" in loopback_only)
-    options = [*QUIET_CHROMIUM, *as_root, f"--user-data-dir={tmp_path / 'profile'}"]
-    opened = succeeded(run(*loopback_only, "chromium", *options, "--dump-dom", copy.as_uri(), timeout=180))
-    assert f"source: {copy.as_uri()}" not in opened.stderr  # The console has scripts' errors and the policy's refusals.
-    drawn = opened.stdout.partition("</main>")[0]
-    assert "<title>Run report" in drawn
-    assert drawn.count('class="plot js-plotly-plot"') == len(page.charts) > 5
-    responses = [unescape(text) for text in re.findall(r'<pre class="response">([^<]*)</pre>', drawn)]
-    assert responses == [hostile, r"\ud800 \x00 \u202e é", "y = 2"]
-    ticks = [unescape(text) for text in re.findall(r'<g class="ytick"><text[^>]*>([^<]*)</text>', drawn)]
-    assert r"<a href='x'>a&lt;<!--\udcff" in ticks

@@ -73,6 +73,23 @@ def test_what_is_not_a_run_or_is_past_a_limit_is_refused(make_run, tmp_path):
             write_report(folders)
 
 
+def test_only_a_report_is_replaced(make_run):
+    trained = make_run()
+    page, metrics = trained.path / "report.html", trained.metrics_file.read_text()
+    write_report([trained.path])
+    write_report([trained.path, make_run("second").path])
+    assert "Run report: run, second" in page.read_text()
+    page.write_text("<title>My notes</title>")
+    with pytest.raises(UserError, match="is not a run report, so it is not replaced"):
+        write_report([trained.path])
+    assert page.read_text() == "<title>My notes</title>"
+    page.unlink()
+    page.symlink_to(trained.metrics_file)
+    with pytest.raises(UserError, match="is not a run report"):
+        write_report([trained.path])
+    assert trained.metrics_file.read_text() == metrics
+
+
 @pytest.mark.parametrize(
     ("folders", "labels"),
     [

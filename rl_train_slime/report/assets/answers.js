@@ -1,10 +1,12 @@
-// Two panes of saved answers. Text enters the page through textContent and Option alone, so none of it is markup.
+// Two panes of saved answers, with one problem in each row. Text enters the page through textContent and Option alone,
+// so none of it is markup.
 "use strict";
 
 (() => {
   if (!report.shelves.length) return;
-  const GROUPS_AT_A_TIME = 4;
+  const ROWS_AT_A_TIME = 4;
   const ALL = "";
+  const SCORED = "scored";
   const [split, status, search, groups, more] = ["split", "status", "search", "groups", "more"].map((id) =>
     document.getElementById(id),
   );
@@ -13,7 +15,8 @@
     step: pane.querySelector(".step"),
     count: pane.querySelector("output"),
   }));
-  let rowsShown = GROUPS_AT_A_TIME;
+  const [before, after] = panes;
+  let rowsShown = ROWS_AT_A_TIME;
 
   function element(tag, className, content) {
     const made = document.createElement(tag);
@@ -28,55 +31,76 @@
     return made;
   }
 
-  const offer = (select, choices) => select.replaceChildren(...choices.map(([value, text]) => new Option(text, value)));
+  // Selects the first of `wanted` that is on offer, or else the first choice.
+  function offer(select, choices, ...wanted) {
+    const values = choices.map(([value]) => String(value));
+    select.replaceChildren(...choices.map(([value, text]) => new Option(text, value)));
+    select.value = wanted.find((value) => values.includes(value)) ?? values[0];
+  }
+
   const shelvesOfSplit = () => report.shelves.filter((shelf) => shelf.split === split.value);
   const shelfOf = (pane) => shelvesOfSplit().find((shelf) => shelf.run === Number(pane.run.value));
-  const figure = (value, sign = "auto") => value.toLocaleString("en", { maximumFractionDigits: 3, signDisplay: sign });
-  const counted = (count, noun) => `${figure(count)} ${noun}${count === 1 ? "" : "s"}`;
+  const runOf = (pane) => report.runs[pane.run.value];
+  const figure = (value, sign = "auto") => value.toLocaleString("en", { maximumSignificantDigits: 6, signDisplay: sign });
+  const spelt = (name) => name.replace("_", " ");
 
-  // The panes start as before and after.
-  function offerSteps(pane) {
+  function offerSteps(pane, wanted) {
     const steps = Object.keys(shelfOf(pane).steps);
-    const wanted = pane.step.value;
-    offer(pane.step, [...steps.map((step) => [step, step]), [ALL, "all"]]);
-    pane.step.value = steps.includes(wanted) ? wanted : steps.at(pane === panes[0] ? 0 : -1);
+    offer(pane.step, [...steps.map((step) => [step, step]), [ALL, "all"]], wanted, steps.at(pane === after ? -1 : 0));
   }
 
-  function offerRuns() {
-    const shelves = shelvesOfSplit();
-    for (const pane of panes) {
-      offer(pane.run, shelves.map((shelf) => [shelf.run, report.runs[shelf.run].label]));
-      offer(pane.step, []);
-      offerSteps(pane);
-    }
-    if (panes[0].step.value === panes[1].step.value && shelves.length > 1) {
-      panes[1].run.selectedIndex = 1;
-      offerSteps(panes[1]);
+  function offerRuns(pane, run, step) {
+    offer(pane.run, shelvesOfSplit().map((shelf) => [shelf.run, report.runs[shelf.run].label]), run);
+    offerSteps(pane, step);
+  }
+
+  // The panes start as before and after. Where that is one and the same, the second takes another run.
+  function startPanes() {
+    for (const pane of panes) offerRuns(pane, pane.run.value);
+    if (before.run.value === after.run.value && before.step.value === after.step.value) {
+      offerRuns(after, [...after.run.options].find((option) => !option.selected)?.value);
     }
   }
 
-  function matching(pane) {
-    const shelf = shelfOf(pane);
+  // For each problem, the pane's groups of answers to it: one for each step that saved it.
+  function groupsByProblem(pane) {
     const sought = search.value.toLowerCase();
     const holds = (text) => !sought || text.toLowerCase().includes(sought);
-    const wanted = (group, answer) =>
-      [ALL, answer.status].includes(status.value) && [answer.response, answer.detail, group.prompt].some(holds);
-    return Object.entries(shelf.steps)
-      .filter(([step]) => [ALL, step].includes(pane.step.value))
-      .flatMap(([step, saved]) => saved.map((group) => ({ run: report.runs[shelf.run], step, group })))
-      .map((found) => ({ ...found, answers: found.group.answers.filter((answer) => wanted(found.group, answer)) }))
-      .filter((found) => found.answers.length);
+    const problems = new Map();
+    for (const [step, saved] of Object.entries(shelfOf(pane).steps)) {
+      for (const group of [ALL, step].includes(pane.step.value) ? saved : []) {
+        const matching = group.answers.filter(
+          (answer) =>
+            [ALL, answer.status].includes(status.value) && [answer.response, answer.detail, group.prompt].some(holds),
+        );
+        problems.set(group.problem, [...(problems.get(group.problem) ?? []), { ...group, step, matching }]);
+      }
+    }
+    return problems;
+  }
+
+  // Paired before they are filtered, so that a match keeps the other pane's answers beside it.
+  function pairs(columns) {
+    const problems = new Set(columns.flatMap((column) => [...column.keys()]));
+    const rows = [...problems].flatMap((problem) => {
+      const sides = columns.map((column) => column.get(problem) ?? []);
+      const length = Math.max(...sides.map((side) => side.length));
+      return Array.from({ length }, (_, index) => sides.map((side) => side[index] ?? side.at(-1)));
+    });
+    return rows
+      .filter((row) => row.some((group) => group?.matching.length))
+      .sort((one, other) => other.every(Boolean) - one.every(Boolean));
   }
 
   function answerView(answer, groupMean) {
-    const graded = answer.reward !== null;
+    const [graded, scored] = [answer.reward !== null, answer.status === SCORED];
     const facts = [
-      graded ? `reward ${figure(answer.reward)}` : "no reward",
-      graded && groupMean !== null && `${figure(answer.reward - groupMean, "exceptZero")} against its group`,
+      graded ? !scored && `reward ${figure(answer.reward)}` : "no reward",
+      graded && groupMean !== null && `${figure(answer.reward - groupMean, "exceptZero")} against its group's mean`,
       answer.tests_total && `${answer.tests_passed} of ${counted(answer.tests_total, "test")}`,
       counted(answer.tokens, "token") + (answer.truncated ? ", at the limit" : ""),
     ].filter(Boolean);
-    const verdict = element("span", "status", answer.status.replace("_", " "));
+    const verdict = element("span", "status", graded && scored ? `score ${figure(answer.reward)}` : spelt(answer.status));
     if (Object.hasOwn(report.statusColours, answer.status)) coloured(verdict, report.statusColours[answer.status]);
     return element("div", "answer", [
       element("div", "controls", [verdict, ...facts.map((fact) => element("span", "quiet", fact))]),
@@ -85,43 +109,74 @@
     ]);
   }
 
-  function groupView({ run, step, group, answers }) {
-    const rewards = group.answers.map((answer) => answer.reward).filter((reward) => reward !== null);
-    const training = split.value === "train";
-    const signal = new Set(rewards).size > 1;
-    const mean = training && signal ? rewards.reduce((sum, reward) => sum + reward) / rewards.length : null;
-    const passed = group.answers.filter((answer) => answer.status === "passed").length;
-    const outcome = `${passed} of ${group.answers.length} passed${training && !signal ? ", no signal" : ""}`;
+  function outcomeOf(pane, answers, rewards, mean) {
+    if (!rewards.length) return "not graded";
+    const passed = answers.filter((answer) => answer.status === "passed").length;
+    return [
+      shelfOf(pane).scored ? `mean score ${figure(mean)}` : `${passed} of ${rewards.length} passed`,
+      rewards.length < answers.length && `${answers.length - rewards.length} not graded`,
+      split.value === "train" && rewards.length > 1 && new Set(rewards).size === 1 && "all with the same reward",
+    ]
+      .filter(Boolean)
+      .join(", ");
+  }
+
+  function groupView(pane, { step, prompt, answers, matching }) {
+    const rewards = answers.map((answer) => answer.reward).filter((reward) => reward !== null);
+    const mean = rewards.reduce((sum, reward) => sum + reward, 0) / rewards.length;
+    const baseline = split.value === "train" && new Set(rewards).size > 1 ? mean : null;
+    const others = answers.filter((answer) => !matching.includes(answer));
     return element("article", "card group", [
       element("div", "spread", [
-        element("h3", "", [coloured(element("span", "swatch", ""), run.colour), `${run.label}, step ${step}`]),
-        element("span", "quiet", outcome),
+        element("h3", "", [coloured(element("span", "swatch", ""), runOf(pane).colour), `${runOf(pane).label}, step ${step}`]),
+        element("span", "quiet", outcomeOf(pane, answers, rewards, mean)),
       ]),
-      element("pre", "prompt", group.prompt),
-      ...answers.map((answer) => answerView(answer, mean)),
+      element("pre", "prompt", prompt),
+      ...matching.map((answer) => answerView(answer, baseline)),
+      others.length &&
+        element("details", "", [
+          element("summary", "quiet", `${counted(others.length, "answer")} that the filter leaves out`),
+          ...others.map((answer) => answerView(answer, baseline)),
+        ]),
     ]);
   }
 
-  function show(rows = GROUPS_AT_A_TIME) {
-    rowsShown = rows;
-    const columns = panes.map(matching);
-    columns.forEach((found, index) => {
-      const answers = found.reduce((sum, each) => sum + each.answers.length, 0);
-      panes[index].count.textContent = `${counted(answers, "answer")} to ${counted(found.length, "prompt")}`;
-    });
-    const longest = Math.max(...columns.map((found) => found.length));
-    const cells = Array.from({ length: Math.min(rows, longest) }, (_, row) => columns.map((found) => found[row]));
-    groups.replaceChildren(...cells.flat().map((found) => (found ? groupView(found) : element("div", "vacant", ""))));
-    more.hidden = longest <= rows;
+  function vacantView(pane) {
+    const when = pane.step.value === ALL ? "" : ` at step ${pane.step.value}`;
+    return element("p", "vacant quiet", `The page has no answer to this problem from ${runOf(pane).label}${when}.`);
   }
 
-  offer(split, Object.entries(report.splitNames).filter(([name]) => report.shelves.some((each) => each.split === name)));
-  offer(status, [[ALL, "all"], ...Object.keys(report.statusColours).map((name) => [name, name.replace("_", " ")])]);
-  split.addEventListener("change", offerRuns);
-  for (const pane of panes) pane.run.addEventListener("change", () => offerSteps(pane));
+  function show(limit = ROWS_AT_A_TIME) {
+    rowsShown = limit;
+    const columns = panes.map(groupsByProblem);
+    columns.forEach((column, index) => {
+      const found = [...column.values()].map((saved) => saved.flatMap((group) => group.matching).length).filter(Boolean);
+      const answers = found.reduce((sum, count) => sum + count, 0);
+      panes[index].count.textContent = `${counted(answers, "answer")} to ${counted(found.length, "prompt")}`;
+    });
+    const rows = pairs(columns);
+    const cellsOf = (row) => panes.map((pane, index) => (row[index] ? groupView(pane, row[index]) : vacantView(pane)));
+    groups.replaceChildren(...rows.slice(0, limit).flatMap(cellsOf));
+    more.hidden = rows.length <= limit;
+    const chosen = panes.map((pane) => [pane.run.value, pane.step.value]);
+    saveView({ answers: { split: split.value, status: status.value, search: search.value, chosen, limit } });
+  }
+
+  const kept = view.answers ?? {};
+  const splits = Object.entries(report.splitNames).filter(([name]) => report.shelves.some((each) => each.split === name));
+  const canHave = (shelf, name) => !(shelf.scored ? ["passed", "failed"] : [SCORED]).includes(name);
+  const statuses = Object.keys(report.statusColours).filter((name) => report.shelves.some((each) => canHave(each, name)));
+  offer(split, splits, kept.split);
+  offer(status, [[ALL, "all"], ...statuses.map((name) => [name, spelt(name)])], kept.status);
+  search.value = kept.search ?? "";
+  if (kept.chosen) panes.forEach((pane, index) => offerRuns(pane, ...kept.chosen[index]));
+  else startPanes();
+
+  split.addEventListener("change", startPanes);
+  before.run.addEventListener("change", () => offerSteps(before, before.step.value));
+  after.run.addEventListener("change", () => offerSteps(after, after.step.value === ALL ? ALL : null));
   for (const select of document.querySelectorAll("#answers select")) select.addEventListener("change", () => show());
   search.addEventListener("input", () => show());
-  more.addEventListener("click", () => show(rowsShown + 3 * GROUPS_AT_A_TIME));
-  offerRuns();
-  show();
+  more.addEventListener("click", () => show(rowsShown + 3 * ROWS_AT_A_TIME));
+  show(kept.limit);
 })();
