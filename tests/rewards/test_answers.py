@@ -40,6 +40,7 @@ def scored(reward, response, label, prompt="Solve it."):
         ("#### The answer is 18 m^2", "18"),
         ("#### Final Answer:\n$$\n\\boxed{1{,}000}\n$$", "1000"),
         ("<think>#### 17</think>#### 18", "18"),
+        ("#### $1.8 million", "1800000"),
     ],
 )
 def test_gsm8k_reads_a_number_however_it_is_written(response, label):
@@ -61,6 +62,9 @@ def test_gsm8k_reads_a_number_however_it_is_written(response, label):
         "18^2",
         "18\u00bd",
         "180",
+        "18 thousand",
+        "18 and a half",
+        "18 or more",
         "18\n#### 19",
     ],
 )
@@ -83,6 +87,10 @@ def test_gsm8k_pays_a_tenth_for_a_wrong_number_or_a_hedge_and_calls_it_a_failure
 )
 def test_gsm8k_finds_no_answer(response):
     assert scored("gsm8k", response, "18") == (0, "no_answer")
+
+
+def test_gsm8k_lets_a_question_count_in_millions():
+    assert scored("gsm8k", "#### 3 million", "3", "How many millions are left?") == (1, "passed")
 
 
 def test_gsm8k_compares_exactly():
@@ -237,6 +245,11 @@ def test_exact(response, expected):
         ("math", TWENTY),
         ("math", "\\frac{1}{2"),
         ("math", "assert f(1) == 2"),
+        ("math", "So it is \\boxed{}."),
+        ("math", "Add them up. The answer is 5."),
+        ("math", "$\\text{}$"),
+        ("math", float("nan")),
+        *[(reward, None) for reward in ANSWER_REWARDS],
     ],
 )
 def test_a_label_that_cannot_be_read_is_no_verdict_even_without_an_answer(reward, label):

@@ -8,7 +8,7 @@ class Exact(FinalAnswer):
     """1 if the last `<answer>` is the label, apart from the space around each, and otherwise 0."""
 
     def score(self, answer: Answer) -> Verdict:
-        label = text_in_label(label_text(answer))
+        label = text_in_label("" if answer.label is None else label_text(answer))  # Or "null" would be right.
         if not (given := (answer_block(answer) or "").strip()):
             return Verdict(0.0, Status.NO_ANSWER, detail="nothing in an <answer> block")
         if given != label:

@@ -4,6 +4,7 @@ import re
 from decimal import Decimal
 
 from rl_train_slime.rewards.answers.final_answer import FinalAnswer, UnreadableLabel, after_thinking, quoted
+from rl_train_slime.rewards.answers.maths.units import SCALES
 from rl_train_slime.rewards.contract import Answer, Status, Verdict, label_text
 
 MARK = "####"
@@ -14,6 +15,8 @@ _NUMBER = re.compile(rf"{_DECORATION}(?P<minus>[-\u2212])?(?:\\?[$€£])?(?P<di
 _PREAMBLE = re.compile(r"(?i)[\s*]*+(?:(?:the )?(?:final )?answer(?: is)?[\s:*]*+)?(?:(?:\$\$|\\\[)\s*+)?")
 _LATEX_COMMA = re.compile(r"(?<=[0-9])(?:\{,\}|\\,)(?=[0-9])")
 _UNITS_POWER = re.compile(r"(?<=[a-zA-Z}])(?:\^[23]|\^\{[23]\}|[\u00b2\u00b3])")
+_SCALE = re.compile(rf"(?i)(?:[ *]|\\text\{{)*+({'|'.join(SCALES)})\b")
+_ANOTHER_NUMBER = re.compile(r"[ *]*+(?:and a half|or (?:more|less|fewer)|hundred)\b")
 
 
 class Gsm8k(FinalAnswer):
@@ -25,9 +28,13 @@ class Gsm8k(FinalAnswer):
         line = _LATEX_COMMA.sub(",", _PREAMBLE.sub("", rest, count=1).partition("\n")[0])
         if not (mark and (number := _NUMBER.match(line))):
             return Verdict(0.0, Status.NO_ANSWER, detail=f"no number after the last {MARK}")
-        if any(map(str.isnumeric, _UNITS_POWER.sub("", line[number.end() :]))):
+        words = line[number.end() :]
+        if any(map(str.isnumeric, _UNITS_POWER.sub("", words))) or _ANOTHER_NUMBER.match(words):
             return Verdict(0.1, Status.FAILED, detail=f"{quoted(line)} is more than one number")
-        if Decimal(("-" if number["minus"] else "") + number["digits"].replace(",", "")) != expected:
+        digits, powers = ("-" if number["minus"] else "") + number["digits"].replace(",", ""), [0]
+        if scale := _SCALE.match(words):  # A question that counts in millions may have the label 3 for "3 million".
+            powers = [SCALES[scale[1].lower()], *(powers if scale[1].lower() in str(answer.prompt) else [])]
+        if expected not in (Decimal(f"{digits}e{power}") for power in powers):
             return Verdict(0.1, Status.FAILED, detail=f"{quoted(line)} is not {expected}")
         return Verdict(1.0, Status.PASSED)
 

@@ -1,28 +1,28 @@
 """An answer that restates the question equals the label too. These find the ways to be paid for no work."""
 
 import re
+from collections import Counter
 
 _NUMBER = r"[-+]?(?:[0-9][0-9,]*+\.?[0-9]*+|\.[0-9]++)"
 _ARGUMENT = rf"(?:\{{{_NUMBER}\}}|[0-9])"
 _PLAIN = re.compile(
     rf"""[-+]?(?:
         (?:{_NUMBER})?\\[cdt]?frac{_ARGUMENT}{{2}}
-      | {_NUMBER}(?:/{_NUMBER}|[eE]{_NUMBER}|_{_ARGUMENT})?
-      | (?:{_NUMBER}(?:\\times|\\cdot))?10\^{_ARGUMENT}
+      | {_NUMBER}(?:[/:]{_NUMBER}|[eE]{_ARGUMENT}|[eE]{_NUMBER})?
+      | \(?{_NUMBER}\)?_(?:\{{.*\}}|[0-9]+)
+      | (?:{_NUMBER}(?:\\times|\\cdot|[*x]))?10\^(?:{_ARGUMENT}|{_NUMBER}|\({_NUMBER}\))
     )""",
     re.VERBOSE,
 )
-_ORNAMENT = re.compile(r"\^\{?\\circ\}?|\\?[%$]|\\!|\{,\}")
-_WRAPPED = re.compile(r"(?:\\(?:text|math)[a-z]*)?\{(.*)\}|(?:\\left)?\((.*?)(?:\\right)?\)")
 _FORMULA = re.compile(r"\$([^$]{1,1000})\$|\\\[(.{1,1000}?)\\\]|\\\((.{1,1000}?)\\\)", re.DOTALL)
 _LAYOUT = re.compile(r"\\(?:left|right|displaystyle|text\w*|[,;!])|(?<=\\)[dt](?=frac|binom)|[\s{}.,$]")
+_TOKEN = re.compile(r"\\[A-Za-z]+|[0-9]+|[^\s{}.,$+]")
+_UNSEEN = re.compile(r"\\(?:left|right|displaystyle|text\w*|cdot|times|[,;!])|(?<=\\)[dt](?=frac|binom)")
 
 
 def is_plain_number(text: str) -> bool:
-    """With no sum left to do: whole, decimal, a fraction or in scientific notation. `text` has no spaces."""
-    bare = _ORNAMENT.sub("", text)
-    wrapped = _WRAPPED.fullmatch(bare)
-    return bool(_PLAIN.fullmatch((wrapped[1] or wrapped[2] or "") if wrapped else bare))
+    """With no sum left to do: whole, decimal, a fraction or in scientific notation."""
+    return bool(_PLAIN.fullmatch(text.replace(" ", "")))
 
 
 def formulas_in(prompt: str) -> list[str]:
@@ -36,3 +36,16 @@ def repeats_the_question(box: str, label: str, prompt: str) -> bool:
         return False
     formulas = {_LAYOUT.sub("", formula) for formula in formulas_in(prompt)}
     return given in formulas and expected not in formulas
+
+
+def formulas_within(box: str, label: str, prompt: str) -> list[str]:
+    """Return the question's formulas of which the box has every symbol, in any order, and the label has not."""
+    if is_plain_number(label):  # Then the box is one too, and may be in the question by chance.
+        return []
+    given, expected = _tokens(box), _tokens(label)
+    counted = ((formula, _tokens(formula)) for formula in dict.fromkeys(formulas_in(prompt)))
+    return [formula for formula, tokens in counted if tokens.total() > 1 and tokens <= given and not tokens <= expected]
+
+
+def _tokens(latex: str) -> Counter[str]:
+    return Counter(_TOKEN.findall(_UNSEEN.sub("", latex)))

@@ -1,93 +1,342 @@
-"""Whether two answers in LaTeX are equal: math-verify's opinion, less the cases in which it is too generous."""
+"""Whether an answer in LaTeX is the label's.
 
-import logging
+math-verify reads everything as algebra, in which `4:20` is a fraction, `ACB` a product and `2, 2, 3` a set. So each
+other kind of answer has a rule here, and only the numbers and formulas within it go to math-verify.
+"""
+
+import contextlib
+import math
 import re
-from dataclasses import dataclass, replace
-from functools import lru_cache
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from typing import Any, TypeVar
 
 import sympy
-from math_verify import LatexExtractionConfig, parse, verify
 
-from rl_train_slime.rewards.answers.maths.copying import is_plain_number
-
-logging.getLogger("math_verify").setLevel(logging.ERROR)  # It warns that its own time limit is off.
-
-# Its removal of units also takes the `ab` from `2ab`, and the second guess from `5 \text{ or maybe 6}`.
-_WHOLE_BOX = LatexExtractionConfig(
-    try_extract_without_anchor=False,
-    boxed_match_priority=0,
-    normalization_config=replace(LatexExtractionConfig().normalization_config, units=False),
+from rl_train_slime.rewards.answers.maths import notation, units
+from rl_train_slime.rewards.answers.maths.copying import formulas_within, is_plain_number
+from rl_train_slime.rewards.answers.maths.expressions import (
+    are_far_apart,
+    are_same_expression,
+    are_same_value,
+    is_constant,
+    value_of,
 )
-_UNIT = re.compile(r"\\(?:text|textrm|mbox|mathrm)\s*\{(?P<words>(?:[A-Za-z\s./~-]|\^[23])*)\}(?:\^\d|\^\{\d\})?\Z")
-_NO_UNIT = re.compile(
-    r"(?i)\b(?:or|and|not|maybe|perhaps|more|less|least|most|[ap]\.?m|dozen|(?:hundred|thousand|tenth|\w+illion)\w*)\b"
-    r"|^\s*(?:[iexyz]|squared|cubed)\s*$"
+from rl_train_slime.rewards.answers.maths.notation import NAME, split, squeezed, unwrapped
+from rl_train_slime.rewards.answers.maths.question import Question
+from rl_train_slime.rewards.answers.maths.regions import SIGN_OF_A_REGION, ascending, region_in
+
+Item = TypeVar("Item")
+
+_TEXT = re.compile(r"\\text\{|[{}]")
+_WORD = re.compile(r"(?!.*\b(?:and|or)\b)[A-Za-z][A-Za-z ]*")
+_HYPHENATED = re.compile(r"(?=.*[a-z]{4})[A-Za-z]+(?:-[A-Za-z]+)+|[A-Z](?:-[A-Z]){2,}")
+_CODE = re.compile(r"(?![0-9]+[eE][0-9]+\Z)[A-Za-z0-9]*[A-Za-z][0-9][A-Za-z0-9]*")
+_BETWEEN_LETTERS = re.compile(r"\\(?:text|cdot|times|to|rightarrow)\b|[{}(),.* ]")
+_USUAL_PRODUCT = re.compile("a?b?c?d?|m?n?|p?q?r?|u?v?w?x?y?z?")
+_CLOCK = re.compile(r"(?i)([0-9]{1,2})(?::([0-5][0-9])(?::([0-5][0-9]))?)?(?:([ap])\.?m\.?)?")
+_DIGIT_GROUPS = re.compile(r"[0-9]+(?:-[0-9]+)+|[0-9]+([/.])[0-9]+(?:\1[0-9]+)+")
+_MEASURE = r"[0-9.]++ ?(?:\\text\{[A-Za-z. ]+\}|(?![eE][0-9]|and\b|or\b|to\b)[A-Za-z]++|\^\\circ|'++) *+"
+_COMPOUND = re.compile(rf"(?:{_MEASURE})+(?:{_MEASURE}|[0-9.]+)")
+_TIMES = r"\\(?:times|cdot)\b|\*"
+_DATE_FORMATS = ("%Y-%m-%d", "%B %d %Y", "%b %d %Y", "%d %B %Y", "%d %b %Y")
+_IN_A_BASE = re.compile(
+    r"(?:\\text)?[({]?(-?[0-9][0-9A-Fa-f.]*|[A-F][0-9A-F]+)[)}]?_(?:\\text)?\{*([0-9]+|[a-z]{3,})\}*"
 )
-_RESPELLINGS = {
-    r"\\mathrm\s*\{([ie])\}": r" \1",
-    r"(?<=[0-9])\s+(?=i\b)": "",  # To it, `5 i` and `5i` have different symbols.
-    r"(?<=[0-9)])(?<![_^][0-9])\s*(?=(?:\\left)?\(\s*[-0-9\\])": r"\\cdot ",  # It reads 4(3) as 4 + 3.
-    "\u00b0": r"^\\circ ",
-}
-_SPACING = re.compile(r"(?<!\\)\\[,;: ]|\\(?:q?quad|displaystyle)\b|~")
-_GROUPED_DIGITS = re.compile(r"(?<=[0-9])\\,(?=[0-9]{3}(?![0-9]))")
-_SEVERAL_NUMBERS = re.compile(r"[0-9]+(?:\s+[0-9]+)+")  # math-verify would add them up.
-_CLOSE = 1e-3
-_ROUNDING = 1e-12
+_FRACTION = re.compile(r"[-+]?(?:[0-9]*\\frac\{([0-9]+)\}\{([0-9]+)\}|([0-9]+)/([0-9]+))")
 
 
-@dataclass(frozen=True)
-class Reading:
-    text: str
-    value: Any
-    """None if it does not parse."""
+class Comparison:
+    """Compares answers with one label. Each rule returns None where the texts are not of its kind."""
 
+    def __init__(self, label_boxes: Sequence[str], prompt: str) -> None:
+        self._question = Question.of_prompt(prompt)
+        self._label = self._joined(label_boxes)
+        value_of(self._label)  # Now, so that a label which is too slow to parse is not the answer's fault.
 
-@lru_cache(maxsize=64)
-def read(latex: str) -> Reading:
-    text = _SPACING.sub(" ", _GROUPED_DIGITS.sub("", latex)).strip().removesuffix(".").strip()
-    for spelling, understood in _RESPELLINGS.items():
-        text = re.sub(spelling, understood, text)
-    if (unit := _UNIT.search(text)) and unit.start() and not _NO_UNIT.search(unit["words"]):
-        text = text[: unit.start()]
-    if _SEVERAL_NUMBERS.fullmatch(text):
-        return Reading(text, None)
-    # With the first match alone, a box that does not parse is not searched for a part that does.
-    found = parse(f"\\boxed{{{text} }}", [_WHOLE_BOX], extraction_mode="first_match", parsing_timeout=None)
-    normalised = next((each for each in found if isinstance(each, str)), text)
-    return Reading("".join(normalised.split()), next((each for each in found if not isinstance(each, str)), None))
+    def accepts(self, boxes: Sequence[str]) -> bool:
+        """The last box is the answer. Only for a label of several values may they be spread over all the boxes."""
+        answer = unwrapped(notation.respelt(boxes[-1]))
+        if len(notation.values_in(answer)) == 1 < len(notation.values_in(self._label)) and len(boxes) > 1:
+            answer = self._joined(boxes)
+        return self._is_worked_out(answer) and self._equal(self._label, answer) and not self._is_a_copy(answer)
 
+    def _joined(self, boxes: Sequence[str]) -> str:
+        """Return the boxes as one list, less those that only state the first ones again."""
+        values = [unwrapped(notation.respelt(box)) for box in boxes]
+        for count in range(1, len(values)):
+            if len(values) % count == 0 and self._in_order(values[:-count], values[count:]):
+                return ", ".join(values[-count:])
+        return ", ".join(values)
 
-def are_equal(label: Reading, answer: Reading) -> bool:
-    # Letters lose their case, so the label `N = n` would otherwise equal any identity.
-    if label.value is None or answer.value is None or all(map(_is_identity, (label.value, answer.value))):
-        return label.text == answer.text
-    if is_plain_number(label.text) and not is_plain_number(answer.text.rpartition("=")[2]):
-        return False
-    return verify(label.value, answer.value, timeout_seconds=None) and not _are_far_apart(label.value, answer.value)
+    def _is_worked_out(self, answer: str) -> bool:
+        """A label that is a plain number needs one, or restating the question would pay."""
+        labels, answers = notation.values_in(self._label), notation.values_in(answer)
+        if len(labels) > 1 or len(answers) > 1 or ":" in self._label:
+            return True
+        expected, given = (squeezed(units.without_unit(unwrapped(_sides(each)[-1]))[0]) for each in labels + answers)
+        if expected == given or not is_plain_number(expected) or re.fullmatch("[0-9]+e ?[-+][0-9]", expected):
+            return True  # That includes 2e - 1.
+        if self._question.wants_lowest_terms and (fraction := _FRACTION.fullmatch(given)):
+            return math.gcd(*map(int, filter(None, fraction.groups()))) == 1
+        return is_plain_number(given) or ("=" in self._label and "=" in answer)
 
+    def _is_a_copy(self, answer: str) -> bool:
+        """Whether it holds a formula that the question asks to have rewritten as the label."""
+        formulas = formulas_within(answer, self._label, self._question.text)
+        return any(self._equal(self._label, notation.respelt(formula)) for formula in formulas)
 
-def _is_identity(value: Any) -> bool:
-    return isinstance(value, sympy.Eq) and value.lhs == value.rhs
+    def _equal(self, label: str, answer: str) -> bool:
+        label, answer = unwrapped(label), unwrapped(answer)
+        if squeezed(label) == squeezed(answer):
+            return True
+        if any(_has_unit_after_brackets(each) for each in (label, answer)):
+            return bool(self._as_quantities(label, answer))
+        rules = (
+            self._as_dates,
+            self._as_compounds,
+            self._as_words,
+            self._as_regions,
+            self._as_lists,
+            self._as_equations,
+            self._as_tuples,
+            self._as_times,
+            self._as_quantities,
+            self._as_ratios,
+            self._as_factors,
+            self._as_digits,
+        )
+        for rule in rules:
+            if (verdict := rule(label, answer)) is not None:
+                return verdict
+        return are_same_expression(label, answer)
 
+    def _in_order(self, labels: Sequence[str], answers: Sequence[str]) -> bool:
+        return len(labels) == len(answers) and all(map(self._equal, labels, answers))
 
-def _are_far_apart(label: Any, answer: Any) -> bool:
-    """math-verify rounds, so that to it all tiny numbers are equal, and of `3 = 5` it reads only the 5."""
-    try:
-        has_percentage = any(each.has(sympy.UnevaluatedExpr) for each in (label, answer))
-        scales = (1, 100, 0.01) if has_percentage else (1,)  # Its sign is optional.
-        [expected] = _numbers_in(label)
-        if isinstance(label, sympy.Eq) and isinstance(answer, sympy.Eq):  # `2x = 6` says what `x = 3` does.
+    def _as_dates(self, label: str, answer: str) -> bool | None:
+        day = _date_in(label)
+        return day == _date_in(answer) if day else None
+
+    def _as_compounds(self, label: str, answer: str) -> bool | None:
+        """Several numbers with their units, as in `2 h 30 min` or `7 R 2`."""
+        if "=" in answer or not _COMPOUND.fullmatch(label) or _CODE.fullmatch(label):
+            return None
+        return bool(_COMPOUND.fullmatch(re.sub(r",|\band\b", "", answer))) and _numbers_in(label) == _numbers_in(answer)
+
+    def _as_words(self, label: str, answer: str) -> bool | None:
+        """Words, orders of letters, and codes such as `A1B2`, in any case."""
+        if _HYPHENATED.fullmatch(label):
+            label, answer = label.replace("-", ""), re.sub(r"(?<=[A-Za-z ])-", "", answer)
+        if "=" in answer or not (_WORD.fullmatch(label) or any(map(_CODE.fullmatch, (label, answer)))):
+            return None
+        expected, given = (_BETWEEN_LETTERS.sub("", each) for each in (label, answer))
+        if len(expected) == 1 and {expected, expected.swapcase()} <= self._question.variables:
+            return None
+        if expected.lower() == given.lower():
+            return True
+        are_variables = _USUAL_PRODUCT.fullmatch(expected) or set(expected) <= self._question.variables
+        is_product = are_variables and not expected.isupper() and not self._question.mentions_string
+        return None if len(expected) == 1 or (is_product and not self._question.wants_order) else False
+
+    def _as_regions(self, label: str, answer: str) -> bool | None:
+        if not SIGN_OF_A_REGION.search(f"{label} {answer}"):
+            return None
+        (terms, strict), (given_terms, given_strict) = ascending(label), ascending(answer)
+        if strict and strict == given_strict and self._in_order(terms, given_terms):
+            return True
+        if not (expected := region_in(label)):
+            return are_same_expression(label, answer) if strict and notation.values_in(label) == [label] else None
+        given = region_in(answer)
+        if given and len(expected.unknowns | given.unknowns) <= 1:
+            return _in_any_order(expected.pieces, given.pieces, _are_same_piece)
+        return None if any(piece.free_symbols for piece in expected.pieces) else False
+
+    def _as_lists(self, label: str, answer: str) -> bool | None:
+        """Each value counts as often as it is listed. Only a label in braces is a set."""
+        expected, given = notation.values_in(label), notation.values_in(answer)
+        if (expected, given) == ([label], [answer]):
+            return None
+        if (len(expected) == 1) != (len(given) == 1):
+            coordinates = _as_coordinates(label)
+            return bool(coordinates) and self._in_order(coordinates, _as_coordinates(answer))
+        if notation.is_set(label):
+            expected, given = (list(dict.fromkeys(map(squeezed, each))) for each in (expected, given))
+        elif not _names_in(given) and (_names_in(expected) or (self._question.wants_order and r"\pm" not in label)):
+            return self._in_order(expected, given)
+        return _in_any_order(expected, given, self._equal)
+
+    def _as_equations(self, label: str, answer: str) -> bool | None:
+        (*names, expected), (*steps, given) = _sides(label), _sides(answer)
+        if (expected, given) == (label, answer):
+            return None
+        if names and steps:
+            if self._equal(names[0], steps[0]):
+                return self._equal(expected, given) and all(self._leads_to(step, given) for step in steps[1:])
+            return are_same_expression(f"{names[0]} = {expected}", f"{steps[0]} = {given}")
+        return self._equal(expected, given) and all(self._leads_to(side, given) for side in names + steps)
+
+    def _leads_to(self, side: str, result: str) -> bool:
+        """Whether `side = result` gives the result. `x = 5` and `2 + 3 = 5` do, but not `2x = 5` or `3 = 5`."""
+        if not isinstance(value := value_of(side), sympy.Expr):
+            return True
+        if is_constant(value):
+            return self._equal(result, side) or not (
+                is_constant(value_of(result)) and are_far_apart(value_of(result), value)
+            )
+        is_a_name = not re.search(r"[0-9]", re.sub(r"_\w|_\{\w+\}|(?<=[A-Za-z}])\(.*\)|\^\{?-1\}?", "", side))
+        return is_a_name or squeezed(side) in squeezed(self._question.text) or self._equal(result, side)
+
+    def _as_tuples(self, label: str, answer: str) -> bool | None:
+        expected, given = notation.coordinates_in(label), notation.coordinates_in(answer)
+        if not (expected and given):
+            return None if "matrix" in label + answer or not (expected or given) else False
+        ends = {each[0] + each[-1] for each in (label, answer) if "matrix" not in each}
+        return (len(expected) != 2 or len(ends) < 2) and self._in_order(expected, given)
+
+    def _as_times(self, label: str, answer: str) -> bool | None:
+        expected, given = (_CLOCK.fullmatch(squeezed(_TEXT.sub("", each))) for each in (label, answer))
+        if not (expected and (expected[4] or (expected[2] and not self._question.mentions_ratio))):
+            return None
+        if not given:
+            bare = units.without_unit(answer)[0]
+            return bare != answer and self._equal(label, bare)
+        return bool(given[2] or given[4]) and bool(_times_meant(expected) & _times_meant(given))
+
+    def _as_quantities(self, label: str, answer: str) -> bool | None:
+        (expected, unit), (given, given_unit) = units.without_unit(label), units.without_unit(answer)
+        if (expected, given) == (label, answer):
+            return None
+        if units.contradict(unit, given_unit):
             return False
-        margin = _CLOSE * abs(expected) if expected != 0 else _ROUNDING
-        return any(all(abs(expected - given * scale) > margin for scale in scales) for given in _numbers_in(answer))
-    except (TypeError, AttributeError, ValueError, ArithmeticError, RecursionError):  # They are not both numbers.
+        if units.PERCENT in unit - given_unit:
+            return self._equal(expected, given) or _is_percentage_of(expected, given)
+        if units.PERCENT in given_unit - unit:
+            is_a_share = bool(re.match(r"0?\.|\\frac", expected)) and not self._question.mentions_percentage
+            return _is_percentage_of(given, expected) or (not is_a_share and self._equal(expected, given))
+        return self._equal(expected, given)
+
+    def _as_ratios(self, label: str, answer: str) -> bool | None:
+        expected, given = (split(each, r":|\bto\b") for each in (label, answer))
+        if len(expected) == len(given) == 1:
+            return None
+        if len(expected) == len(given) and (self._question.wants_lowest_terms or " to " in label):
+            return self._in_order(expected, given)
+        # A single number is its ratio to 1.
+        wanted, found = ([value_of(term) for term in [*each, "1"][: max(2, len(each))]] for each in (expected, given))
+        if len(wanted) != len(found) or not all(isinstance(term, sympy.Expr) for term in wanted + found):
+            return False
+        crossed = ((one * found[-1], other * wanted[-1]) for one, other in zip(wanted, found, strict=True))
+        return self._in_order(expected, given) or (
+            0 not in (wanted[-1], found[-1]) and all(are_same_value(*pair) for pair in crossed)
+        )
+
+    def _as_factors(self, label: str, answer: str) -> bool | None:
+        """A factorisation or the size of a thing is more than its product."""
+        if not self._question.wants_factors or len(factors := split(label, _TIMES)) == 1:
+            return None
+        return _in_any_order(_multiplied_out(factors), _multiplied_out(split(answer, _TIMES)), self._equal)
+
+    def _as_digits(self, label: str, answer: str) -> bool | None:
+        """Digits that are no decimal number: in another base, in groups as in `3-1` or `5/3/2024`, or a string."""
+        if _DIGIT_GROUPS.fullmatch(label):
+            return bool(_DIGIT_GROUPS.fullmatch(squeezed(answer))) and _numbers_in(label) == _numbers_in(answer)
+        expected, given = (_IN_A_BASE.fullmatch(squeezed(each)) for each in (label, answer))
+        if expected and given and expected[2] != given[2] and (expected[2] + given[2]).isdigit():
+            return False
+        if expected or given:
+            digits = [expected[1] if expected else label, given[1] if given else answer]
+            return len({_TEXT.sub("", each).upper().lstrip("0") for each in digits}) == 1
+        # AIME pads its answers to three digits, and 25 is right for 025.
+        if re.fullmatch("0[0-9]{3,}", label) or (
+            self._question.mentions_string and re.search(r"(?:^| )0[0-9]", f"{label} {answer}")
+        ):
+            return label == answer.replace(" ", "")
+        return None
+
+
+def _in_any_order(labels: Sequence[Item], answers: Sequence[Item], equal: Callable[[Item, Item], bool]) -> bool:
+    if len(labels) != len(answers):
         return False
+    unmatched = list((Counter(answers) - Counter(labels)).elements())
+    for label in (Counter(labels) - Counter(answers)).elements():
+        match = next((place for place, answer in enumerate(unmatched) if equal(label, answer)), None)
+        if match is None:
+            return False
+        del unmatched[match]
+    return True
 
 
-def _numbers_in(value: Any) -> list[Any]:
-    """The value itself, or the sides of its equations, where they are numbers."""
-    if isinstance(value, sympy.Eq | sympy.And):
-        return [number for part in value.args for number in _numbers_in(part)]
-    return [value.doit().evalf()] if value.is_number else []
+def _are_same_piece(expected: Any, given: Any) -> bool:
+    if isinstance(expected, sympy.Interval) and isinstance(given, sympy.Interval):
+        return expected.args[2:] == given.args[2:] and all(map(are_same_value, expected.args[:2], given.args[:2]))
+    return is_constant(expected) and is_constant(given) and are_same_value(expected, given)
+
+
+def _has_unit_after_brackets(text: str) -> bool:
+    quantity = units.without_unit(text)[0]
+    return quantity != text and quantity.endswith((")", "]", r"\}"))
+
+
+def _multiplied_out(factors: list[str]) -> list[str]:
+    """Write each power of a whole number as equal factors."""
+    powers = ((factor, re.fullmatch(r"([0-9]+)\^\{?([0-9]{1,2})\}?", factor)) for factor in factors)
+    return [each for factor, power in powers for each in ([power[1]] * int(power[2]) if power else [factor])]
+
+
+def _sides(text: str) -> list[str]:
+    """Split an equation, with its result last. After an exact value, an approximation is dropped."""
+    exact, *approximations = split(text, r"\\approx")
+    sides = [exact, *approximations[:1]] if re.fullmatch(NAME, exact) else split(exact, "=")
+    is_reversed = len(sides) == 2 and re.fullmatch(NAME, sides[1]) and is_plain_number(sides[0])
+    return sides[::-1] if is_reversed else sides
+
+
+def _names_in(values: Sequence[str]) -> list[str]:
+    """Return the unknowns of a list such as `x = 1, y = 2`, and nothing for the values of one, as in `x_1, x_2`."""
+    names = [sides[0].partition("_")[0] for sides in map(_sides, values) if len(sides) > 1]
+    return names if len(set(names)) == len(values) else []
+
+
+def _as_coordinates(text: str) -> list[str]:
+    """Return the values in order where a list, such as `1, 2` or `x = 1, y = 2`, may stand for a tuple."""
+    if len(values := notation.values_in(text)) == 1:
+        if notation.GROUPED_DIGITS.fullmatch(text) and ",0" not in text:
+            return text.split(",")
+        last = _sides(text)[-1]
+        return notation.coordinates_in(last) if last.startswith("(") and last.endswith(")") else []
+    if notation.is_set(text) or re.search(r"\bor\b|\\pm", text):
+        return []
+    names = "".join(sorted(_names_in(values)))
+    return sorted(values) if names and _USUAL_PRODUCT.fullmatch(names) else values
+
+
+def _date_in(text: str) -> datetime | None:
+    if re.search("[0-9]{4}", text):
+        words = re.sub(r"(?<=[0-9])\^?(?:st|nd|rd|th)\b|[,.]", " ", _TEXT.sub("", text))
+        for form in _DATE_FORMATS:
+            with contextlib.suppress(ValueError):
+                return datetime.strptime(words.strip(), form)
+    return None
+
+
+def _times_meant(clock: re.Match[str]) -> set[tuple[int, ...]]:
+    """Return the readings of a time. Like a unit, a.m. or p.m. may be left out."""
+    hour, *rest = (int(part or 0) for part in clock.groups()[:3])
+    half = (clock[4] or "").lower()
+    if half:
+        return {(hour % 12 + 12 * (half == "p"), *rest), (hour, *rest, half == "p")}
+    return {(hour, *rest), (hour, *rest, False), (hour, *rest, True)}
+
+
+def _is_percentage_of(percentage: str, share: str) -> bool:
+    if (value := value_of(percentage)) is None or not is_constant(value):
+        return False
+    return are_same_expression(sympy.latex(value / 100), share) or are_same_expression(
+        percentage, rf"100 \cdot {share}"
+    )
+
+
+def _numbers_in(text: str) -> list[int]:
+    return [int(digits) for digits in re.findall("[0-9]+", text)]

@@ -1,14 +1,14 @@
 """The caller's side of the workers: one for each thread that is comparing, started when it is first needed."""
 
-import contextlib
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing import Pipe
 from pathlib import Path
 
 from rl_train_slime.rewards.answers.final_answer import UnreadableLabel
@@ -27,7 +27,8 @@ from rl_train_slime.rewards.answers.maths.worker import main
 main(**settings)
 """
 _SILENCE_SECONDS = 300
-_SILENCE_A_CPU_SECOND = 30  # Only a worker that is stopped or starved gets there, and that is no verdict.
+_SILENCE_A_CPU_SECOND = 30  # Only a worker that is starved gets there, and that is no verdict.
+_CRASHES = (-signal.SIGSEGV, -signal.SIGABRT)  # How code in C ends when it runs out of stack or memory.
 
 
 class Pool:
@@ -40,11 +41,11 @@ class Pool:
         self._busy: set[_Worker] = set()
         self._closed = False
 
-    def compare(self, label: str, answer: str) -> Status:
+    def compare(self, label_boxes: Sequence[str], boxes: Sequence[str], prompt: str) -> Status:
         """Raises GraderFault if there is no verdict."""
         worker = self._borrow()
         try:
-            return worker.compare(label, answer)
+            return worker.compare(label_boxes, boxes, prompt)
         except OSError as error:
             raise GraderFault(f"the maths worker did not answer: {error}") from error
         finally:
@@ -86,8 +87,8 @@ class _Worker:
     def __init__(self, limits: Limits) -> None:
         path = [*map(os.path.abspath, sys.path), str(Path(__file__).absolute().parents[4])]
         settings = {"path": path, "parent": os.getpid(), "seconds": limits.cpu_seconds, "memory_mb": limits.memory_mb}
-        near_end, far_end = socket.socketpair()
-        with near_end, far_end:
+        self._connection, far_end = Pipe()
+        with far_end:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _BOOTSTRAP, json.dumps(settings)],
                 stdin=far_end.fileno(),
@@ -95,34 +96,43 @@ class _Worker:
                 env=clean_environment(Path(os.devnull)),
                 start_new_session=True,  # Ctrl-C is for the caller, which then closes the pool.
             )
-            near_end.settimeout(_SILENCE_SECONDS + _SILENCE_A_CPU_SECOND * limits.cpu_seconds)
-            self._lines = near_end.makefile("rw", encoding="utf-8")  # It keeps the socket open.
+        self._longest_silence = int(_SILENCE_SECONDS + _SILENCE_A_CPU_SECOND * limits.cpu_seconds)
         self.is_ready = False
 
-    def compare(self, label: str, answer: str) -> Status:
-        if not self.is_ready and (greeting := self._line()) != READY:
+    def compare(self, label_boxes: Sequence[str], boxes: Sequence[str], prompt: str) -> Status:
+        if not self.is_ready and (greeting := self._message()) != READY:
             raise GraderFault(f"the maths worker did not start: {greeting or self._ending()}")
         self.is_ready = False
-        print(json.dumps([label, answer]), file=self._lines, flush=True)
-        is_label_read = self._line() == LABEL_READ
-        if status := self._line():
-            self.is_ready = self._line() == READY
+        self.process.send_signal(signal.SIGCONT)  # A stopped worker would block the sending of a long prompt.
+        self._connection.send_bytes(json.dumps([label_boxes, boxes, prompt]).encode())
+        is_label_read = self._message() == LABEL_READ
+        if status := self._message():
+            self.is_ready = self._message() == READY
             return Status(status)
-        if self.process.wait() != -signal.SIGPROF:
+        code = self.process.wait()
+        if code != -signal.SIGPROF and code not in _CRASHES:
             raise GraderFault(f"the maths worker died: {self._ending()}")
         if not is_label_read:
-            raise UnreadableLabel(label, "an answer that can be worked out within sandbox.cpu_seconds")
-        return Status.TIMEOUT
+            raise UnreadableLabel(
+                ", ".join(label_boxes), "an answer that can be worked out within the sandbox's limits"
+            )
+        return Status.MEMORY if code in _CRASHES else Status.TIMEOUT
 
     def stop(self) -> None:
         self.process.kill()
         self.process.wait()
-        with contextlib.suppress(OSError):  # It flushes what a dead worker never read.
-            self._lines.close()
+        self._connection.close()
 
-    def _line(self) -> str:
-        """Empty once the worker is gone."""
-        return self._lines.readline().strip()
+    def _message(self) -> str:
+        """Return the next one, or nothing once the worker is gone. A worker that was stopped is continued."""
+        for _ in range(self._longest_silence):
+            if self._connection.poll(1):
+                try:
+                    return self._connection.recv_bytes().decode()
+                except (EOFError, ConnectionResetError):
+                    return ""
+            self.process.send_signal(signal.SIGCONT)
+        raise TimeoutError(f"it said nothing for {self._longest_silence} s")
 
     def _ending(self) -> str:
         code = self.process.wait()

@@ -7,10 +7,10 @@ import json
 import re
 import resource
 import signal
-import socket
 import sys
 from collections.abc import Callable
 from functools import partial
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -23,35 +23,41 @@ _READERS_OF_ANSWERS = ("sympy", "math_verify", "latex2sympy2_extended")
 _WRITES_ITS_OWN_CODE = "sympy.polys.monomials"  # From nothing but the number of variables.
 _HARMLESS = re.compile(rb"from sympy import \*|(?:[-+/ ]|Integer \([0-9]+ \)|Float \('[0-9.eE+-]+' \))+")
 _SHARE_KEPT = 0.25  # Of the memory limit. What caches keep of earlier answers must not count much against later ones.
-_WARM_UPS = (("\\frac{\\sqrt{2}}{2}", "(x+1)^2 \\sin x"), ("y = 2x + 3", "y - x = 3"), ("(1, 2]", "\\{1, 2.5\\}"))
+_WARM_UPS = (
+    ("\\frac{\\sqrt{2}}{2}", "(x+1)^2 \\sin x"),
+    ("y = 2x + 3", "y - x = 3"),
+    ("(1, 2]", "x < 1 or x > \\pi"),
+    ("2001-02-03", "May 4, 2005"),
+)
 
 
 def main(parent: int, seconds: float, memory_mb: int) -> None:
     rlimits.reset_inherited()
     die_with(parent)
-    with socket.socket(fileno=0) as caller:
-        caller.setblocking(True)
-        say = partial(print, file=caller.makefile("w", encoding="utf-8"), flush=True)
+    with Connection(0) as caller:
         try:
-            from rl_train_slime.rewards.answers.maths import equality
+            from rl_train_slime.rewards.answers.maths.equality import Comparison
         except Exception as error:
-            say(repr(error))
+            caller.send_bytes(repr(error).encode())
             return
         for label, answer in _WARM_UPS:  # So that no answer pays for sympy's late imports.
-            equality.are_equal(equality.read(label), equality.read(answer))
+            Comparison([label], "").accepts([answer])
         retiring_size = _size() + _SHARE_KEPT * (memory_mb << 20)
         _limit(memory_mb)
-        say(READY)
-        for line in caller.makefile(encoding="utf-8"):
-            label, answer = json.loads(line)
+        caller.send_bytes(READY.encode())
+        while True:
+            try:
+                label_boxes, boxes, prompt = json.loads(caller.recv_bytes())
+            except EOFError:
+                return
             signal.setitimer(signal.ITIMER_PROF, seconds)
-            expected = equality.read(label)
-            say(LABEL_READ)
+            comparison = Comparison(label_boxes, prompt)
+            caller.send_bytes(LABEL_READ.encode())
             signal.setitimer(signal.ITIMER_PROF, seconds)
-            status = _status(lambda: equality.are_equal(expected, equality.read(answer)))  # noqa: B023 - called at once
+            status = _status(partial(comparison.accepts, boxes))
             signal.setitimer(signal.ITIMER_PROF, 0)
-            say(status)
-            say(RETIRING if _size() > retiring_size else READY)
+            caller.send_bytes(status.encode())
+            caller.send_bytes((RETIRING if _size() > retiring_size else READY).encode())
 
 
 def refuse_to_compile(event: str, arguments: tuple[Any, ...]) -> None:
@@ -82,6 +88,8 @@ def _status(is_right: Callable[[], bool]) -> Status:
         return Status.PASSED if is_right() else Status.FAILED
     except MemoryError:
         return Status.MEMORY
+    except Exception:  # sympy raises all kinds on odd input, and an answer must not earn `error` by that.
+        return Status.FAILED
 
 
 def _size() -> int:

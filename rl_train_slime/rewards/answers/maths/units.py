@@ -1,0 +1,76 @@
+"""Takes the unit off a quantity, and says whether two units contradict each other."""
+
+import re
+
+SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+"""The power of ten that each word stands for."""
+PERCENT = "percent"
+
+_SPELLINGS = {
+    "mm": "millimet(?:er|re)",
+    "cm": "centimet(?:er|re)",
+    "m": "met(?:er|re)",
+    "km": "kilomet(?:er|re)",
+    "in": "inch|inche",
+    "ft": "foot|feet",
+    "yd": "yard",
+    "mi": "mile",
+    "mg": "milligram",
+    "g": "gram",
+    "kg": "kilogram",
+    "oz": "ounce",
+    "lb": "lb|pound",
+    "ml": "millilit(?:er|re)",
+    "l": "lit(?:er|re)",
+    "gal": "gallon",
+    "ms": "millisecond",
+    "s": "sec|second",
+    "min": "min|minute",
+    "h": "hr|hour",
+    "rad": "radian",
+    "deg": "degree",
+    "c": "celsius",
+    "f": "fahrenheit",
+    "k": "kelvin",
+    PERCENT: "pct",
+    **{word: word for word in ("day", "week", "month", "year", "cent", "dollar", "euro")},
+    **{word: word for word in ("north", "south", "east", "west", "increase", "decrease")},
+}
+_UNIT_NAMED = re.compile("|".join(f"(?P<{unit}>{unit}|(?:{spelt})s?)" for unit, spelt in _SPELLINGS.items()))
+_SIGNS = {r"\$": "dollar", "\u20ac": "euro", "\u00a3": "pound", r"\%": PERCENT, "%": PERCENT, r"^\circ": "degree"}
+_CURRENCY = re.compile(r"(-?) ?(\\\$|[\u20ac\u00a3])(.+)")
+_POWER = r"(?:\^[23]|\^\{[23]\})"
+_ENDING = re.compile(
+    rf"""(?:
+        \\text\{{(?:[A-Za-z ./-]|{_POWER})*\}}{_POWER}?
+      | (?:\\?%|\^\\circ(?:\ *[CF])?)
+      | (?<=[0-9])(?:st|nd|rd|th|\^\{{(?:\\text\{{)?(?:st|nd|rd|th)\}}\}}?)
+      | (?<=[0-9])\ (?:square\ |cubic\ )?(?:[cmk]m|kg|ft|mph|km/h|m/s|feet|inch|[a-z]{{3,}}s){_POWER}?
+    )\Z""",
+    re.VERBOSE,
+)
+_NO_UNIT = re.compile(
+    r"(?i)\b(?:or|and|not|maybe|perhaps|more|less|least|most|[ap]\.?m|dozen|half|halves|pi|factorial|negative"
+    r"|(?:hundred|thousand|third|fourth|fifth|tenth|\w+illion)\w*)\b"
+    r"|\{\s*(?:[iexyz]|squared|cubed)\s*\}"
+)
+
+
+def without_unit(text: str) -> tuple[str, frozenset[str]]:
+    """Return the quantity and the known units that stood with it. Other words, such as `apples`, are dropped."""
+    words = ""
+    if money := _CURRENCY.fullmatch(text):
+        text, words = money[1] + money[3].strip(), money[2]
+    while (ending := _ENDING.search(text)) and ending.start() and not _NO_UNIT.search(ending[0]):
+        text, words = text[: ending.start()].rstrip(" /"), f"{ending[0]} {words}"
+    for sign, word in _SIGNS.items():
+        words = words.replace(sign, f" {word} ")
+    words = words.lower().replace("mph", "mi h")
+    power = "3" if re.search(r"3|\bcub", words) else "2" if re.search(r"2|\bsq", words) else ""
+    known = filter(None, map(_UNIT_NAMED.fullmatch, re.findall("[a-z]+", words)))
+    return text, frozenset(f"{unit.lastgroup}{power}" for unit in known)
+
+
+def contradict(units: frozenset[str], others: frozenset[str]) -> bool:
+    """A unit may be left out, in whole or in part, but `5 cm` is not `5 m`."""
+    return not (units <= others or others <= units)
