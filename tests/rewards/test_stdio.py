@@ -2,6 +2,9 @@ import json
 
 import pytest
 
+from rl_train_slime.data.prepare.command import Options, prepare
+from rl_train_slime.data.rows import read_rows
+from rl_train_slime.rewards.harness.case_lists import read_cases
 from rl_train_slime.rewards.harness.matching import is_same_value, text_difference
 
 SUM = "print(sum(map(int, input().split())))"
@@ -58,9 +61,9 @@ def test_layouts_of_label(grade, reward, label):
         {"inputs": "1", "outputs": "1"},
     ],
 )
-def test_a_label_without_cases_fails_with_a_reason(grade, label):
+def test_a_label_without_cases_is_an_error(grade, label):
     verdict = grade(label, SUM, reward="stdio")
-    assert verdict.status == "failed" and "not a valid test" in verdict.detail
+    assert verdict.status == "error" and "not a valid test" in verdict.detail
 
 
 @pytest.mark.parametrize(
@@ -151,6 +154,8 @@ def test_matching_of_text(printed, expected, matches):
     [
         ((1, (2,)), [1, [2]], True),
         ({1: 0.1 + 0.2}, {"1": 0.3}, True),
+        ({True: 1, None: 2}, {"true": 1, "null": 2}, True),
+        ({"1": 0}, {1: 0}, False),
         ({1: 0, "1": 0}, {"1": 0}, False),
         (10**18 + 1, 10**18, False),
         (3.0000001, 3, False),
@@ -189,6 +194,81 @@ def test_results_that_really_are_lists_of_one(grade):
     label = {"fn_name": "wrap", "inputs": [[1], [2]], "outputs": [[1], [2]]}
     assert grade(label, "def wrap(x): return [x]", reward="stdio").reward == 1
     assert grade(label, "def wrap(x): return [x] if x == 1 else x", reward="stdio").reward == 0
+
+
+LINES = {"input": "[1, 2]\n3", "output": "[3, 6]"}
+VALUES = {"input": [[1, 2], 3], "output": [[3, 6]]}
+
+
+@pytest.mark.parametrize(
+    "label",
+    [
+        [VALUES | {"type": "function_call", "fn_name": "scale"}],
+        repr({"language": "python", "test_cases": [VALUES | {"type": "function_call", "fn_name": "scale"}]}),
+        [LINES | {"testtype": "functional", "metadata": {"func_name": "scale"}}],
+        [LINES | {"testtype": "functional", "metadata": '{"func_name": "scale"}'}],
+        [LINES | {"output": [3, 6], "testtype": "functional", "func_name": "scale"}],
+        {"inputs": [LINES["input"]], "outputs": [LINES["output"]], "metadata": {"func_name": "scale"}},
+        {"input_output": json.dumps({"fn_name": "scale", "inputs": [VALUES["input"]], "outputs": [[3, 6]]})},
+        {"entry_point": "Solution().scale", "tests": [LINES | {"input": "xs = [1, 2], k = 3"}]},
+    ],
+)
+def test_layouts_of_call_based_cases(grade, label):
+    answers = ("def scale(xs, k): return [k * x for x in xs]", "print([3, 6])")
+    assert [grade(label, code, reward="stdio").reward for code in answers] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("label", "cause"),
+    [
+        ([LINES | {"testtype": "functional", "metadata": {"func_name": None}}], "no fn_name"),
+        ([{"type": "function_call", "input": ["a"], "output": ["b"]}], "no fn_name"),
+        ({"inputs": [[[1, 2], 3]], "outputs": [9]}, "no fn_name"),
+        ([VALUES | {"fn_name": "f"}, VALUES | {"fn_name": "g"}], "different functions: f, g"),
+        ([LINES | {"input": "1 2", "testtype": "functional", "fn_name": "f"}], "not a line of JSON"),
+    ],
+)
+def test_calls_that_cannot_be_made_are_the_labels_fault(label, cause):
+    with pytest.raises(ValueError, match=cause):
+        read_cases(json.dumps(label))
+
+
+@pytest.mark.parametrize(
+    ("label", "prompt", "rewards"),
+    [
+        ({"fn_name": "f", "inputs": ["7"], "outputs": ["[7]"]}, "", [0, 1]),
+        ([{"input": [7], "output": [7], "testtype": "functional", "fn_name": "f"}], "", [0, 1]),
+        ({"fn_name": "f", "inputs": [[7]], "outputs": [[7]]}, "def f(self, x: int) -> List[int]:", [0, 1]),
+        ({"fn_name": "f", "inputs": [[7]], "outputs": [[7]]}, "def f(x) -> int:", [1, 0]),
+        ({"fn_name": "f", "inputs": [[7]], "outputs": [[7]]}, "def f(x):", [1, 1]),
+    ],
+)
+def test_a_list_of_one_is_unwrapped_only_where_apps_may_have_wrapped_it(grade, label, prompt, rewards):
+    answers = ("def f(x): return x", "def f(x): return [x]")
+    assert [grade(label, code, reward="stdio", prompt=prompt).reward for code in answers] == rewards
+
+
+@pytest.mark.parametrize(
+    ("code", "reward"),
+    [
+        ("def f(n, graphs): return {n: graphs[0][n][-2]}", 1),
+        ("def f(n, graphs): return {n: graphs[0][str(n)]['-2']}", 1),
+        ("def f(n, graphs): return {n: graphs[0][n]}", 0),
+    ],
+)
+def test_keys_that_json_made_text_may_be_numbers(grade, code, reward):
+    label = {"fn_name": "f", "inputs": [[1, [{"1": {"-2": 5}}]]], "outputs": [{"1": 5}]}
+    assert grade(label, code, reward="stdio").reward == reward
+
+
+def test_preparing_moves_a_rows_func_name_into_its_label(tmp_path):
+    cases = json.dumps([LINES | {"testtype": "functional"}])
+    row = {"question": "Scale them.", "input_output": cases, "metadata": {"func_name": "scale"}}
+    (tmp_path / "rows.jsonl").write_text(json.dumps(row))
+    prepare("apps", tmp_path / "out", Options(path=str(tmp_path / "rows.jsonl"), test_rows="all"))
+    [prepared] = read_rows(str(tmp_path / "out/apps-test.jsonl"))
+    read = read_cases(prepared.label)
+    assert (read.function, read.inputs, read.outputs) == ("scale", [[[1, 2], 3]], [[3, 6]])
 
 
 def test_integers_longer_than_python_prints_by_default(grade):

@@ -7,7 +7,7 @@ from rl_train_slime.data.interface import fenced, parsed
 from rl_train_slime.data.reading import Record
 from rl_train_slime.data.sources.source import Columns, Hub, Problem, Source
 from rl_train_slime.rewards.expectations import UNREADABLE
-from rl_train_slime.rewards.harness.case_lists import read_cases
+from rl_train_slime.rewards.harness.case_lists import may_name_a_function, read_cases
 
 
 def _convert(record: Record, columns: Columns) -> Problem:
@@ -16,6 +16,8 @@ def _convert(record: Record, columns: Columns) -> Problem:
         record.need(*columns.label)
     given = record.get(*columns.label) or ""
     label = given if isinstance(given, str) else json.dumps(given)
+    if label and (name := record.word("metadata.func_name")) and not may_name_a_function(label):  # As in DeepCoder.
+        label = json.dumps({"fn_name": name, "test_cases": label})
     try:
         function = read_cases(label).function if label else None
     except UNREADABLE as error:

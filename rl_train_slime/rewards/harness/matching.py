@@ -1,6 +1,7 @@
 """Whether what a program printed, or a function returned, is what a case expects."""
 
 import collections
+import json
 import math
 import re
 from typing import Any
@@ -40,12 +41,16 @@ def is_same_value(result: Any, expected: Any) -> bool:
     if isinstance(expected, dict):
         if not isinstance(result, dict):
             return False
-        found, wanted = ({str(key): table[key] for key in table} for table in (result, expected))
-        is_complete = len(result) == len(expected) and found.keys() == wanted.keys()
-        return is_complete and all(is_same_value(found[key], wanted[key]) for key in wanted)
+        found = {key if key in expected else _json_key(key): result[key] for key in result}
+        is_complete = len(result) == len(expected) and found.keys() == expected.keys()
+        return is_complete and all(is_same_value(found[key], expected[key]) for key in expected)
     if type(expected) is float and isinstance(result, int | float) and not is_stand_in(result):
         return _is_close(result, expected) or (result != result and expected != expected)
     return (result == expected) is True
+
+
+def _json_key(key: Any) -> str:
+    return json.dumps(key) if key is None or type(key) is bool else str(key)
 
 
 def _lines(text: str) -> list[str]:

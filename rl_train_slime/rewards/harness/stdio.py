@@ -2,12 +2,13 @@
 
 import contextlib
 import copy
+import re
 from functools import partial
 from typing import Any
 
 from rl_train_slime.rewards.crossing.frames import framed
 from rl_train_slime.rewards.harness import guest
-from rl_train_slime.rewards.harness.case_lists import Cases, read_json
+from rl_train_slime.rewards.harness.case_lists import Cases, arguments_in, read_json, value_in
 from rl_train_slime.rewards.harness.matching import is_same_value, text_difference
 from rl_train_slime.rewards.harness.program import UNPARSABLE, choose_program, choose_script
 from rl_train_slime.rewards.harness.remote_answer import RemoteAnswer, with_remote_answer
@@ -17,6 +18,8 @@ from rl_train_slime.sandbox import Host, describe_status
 _SPARE_OUTPUT_BYTES = 8 << 20  # Beyond twice what is expected.
 _HOLDER = "Solution"  # LeetCode's starter code makes the function a method of this class.
 _SECONDS_A_CASE, _SECONDS_A_BYTE = 1e-3, 50e-9  # What feeding and checking costs the tests' process.
+_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?")
+_RETURN_TYPE = r"((?:[lL]ist\[)*(?:[lL]ist|int|float|str|bool))\b"
 
 
 def problem_of(cases: Cases) -> "Programs | Calls":
@@ -63,34 +66,51 @@ class Calls:
 
     def __init__(self, cases: Cases, function: str) -> None:
         self._function, self.total = function, len(cases.inputs)
-        self._inputs, outputs = cases.inputs, cases.outputs
-        if all(isinstance(each, str) for each in (*self._inputs, *outputs)):  # LiveCodeBench: JSON, a line each.
+        inputs, outputs, may_wrap = cases.inputs, cases.outputs, cases.may_wrap_outputs
+        if all(isinstance(each, str) for each in (*inputs, *outputs)):  # LiveCodeBench's layout.
             with contextlib.suppress(ValueError):  # Then they are only strings.
-                arguments = [[read_json(line) for line in text.split("\n") if line.strip()] for text in self._inputs]
-                self._inputs, outputs = arguments, list(map(read_json, outputs))
-        self._inputs = [each if isinstance(each, list | tuple) else [each] for each in self._inputs]
-        # Some of APPS wraps every result in a list. The label cannot show whether it does, or expects such lists.
-        is_wrapped = all(isinstance(each, list) and len(each) == 1 for each in outputs)
-        self._readings = [[each[0] for each in outputs], outputs] if is_wrapped else [outputs]
+                inputs, outputs, may_wrap = list(map(arguments_in, inputs)), list(map(value_in, outputs)), False
+        inputs = [each if isinstance(each, list | tuple) else [each] for each in inputs]
+        # The label cannot show whether the key "2" was a number, nor whether [4] is a wrapped 4. So it has two
+        # readings of each, and an answer must fit one of them in every case.
+        restored = _with_number_keys(inputs) if cases.is_json else inputs
+        self._input_readings = [inputs] if restored == inputs else [restored, inputs]
+        is_wrapped = may_wrap and all(isinstance(each, list) and len(each) == 1 for each in outputs)
+        self._output_readings = [[each[0] for each in outputs], outputs] if is_wrapped else [outputs]
 
     def grade(self, prompt: str, blocks: list[str], host: Host) -> Tally:
         names = (self._function, _HOLDER)
         program = choose_program(blocks, set(names))
-        return with_remote_answer(self._call_each, program, names, host, total=self.total, conveniences=True)
+        call_each = partial(self._call_each, self._readings_for(prompt))
+        return with_remote_answer(call_each, program, names, host, total=self.total, conveniences=True)
 
-    def _call_each(self, answer: RemoteAnswer) -> Tally:
-        outcomes = [self._outcomes(answer, number) for number in range(self.total)]
-        return max(map(Tally.of, zip(*outcomes, strict=True)), key=lambda tally: tally.passed)
+    def _readings_for(self, prompt: str) -> list[list[Any]]:
+        """Keep the reading of the outputs that fits the return type in the prompt, if it gives one."""
+        signature = re.search(rf"def {self._function}\([^()]{{0,1000}}\) *-> *{_RETURN_TYPE}", prompt)
+        if not signature or len(self._output_readings) == 1:
+            return self._output_readings
+        depth = signature[1].lower().count("list")
+        fitting = [outputs for outputs in self._output_readings if max(map(_depth, outputs)) == depth]
+        return fitting or self._output_readings
 
-    def _outcomes(self, answer: RemoteAnswer, number: int) -> list[str | None]:
+    def _call_each(self, readings: list[list[Any]], answer: RemoteAnswer) -> Tally:
+        tallies: list[Tally] = []
+        for inputs in self._input_readings:
+            outcomes = [self._outcomes(answer, number, given, readings) for number, given in enumerate(inputs)]
+            tallies += map(Tally.of, zip(*outcomes, strict=True))
+            if (best := max(tallies, key=lambda tally: tally.passed)).passed == self.total:
+                break
+        return best
+
+    def _outcomes(self, answer: RemoteAnswer, number: int, given: Any, readings: list[list[Any]]) -> list[str | None]:
         """One for each reading of the outputs."""
         try:
-            result = self._find(answer)(*copy.deepcopy(self._inputs[number]))
-            matches = list(map(partial(is_same_value, result), (outputs[number] for outputs in self._readings)))
+            result = self._find(answer)(*copy.deepcopy(given))
+            matches = [is_same_value(result, outputs[number]) for outputs in readings]
         except MemoryError:
             raise
         except BaseException as error:
-            return [f"case {number + 1}: {describe(error)}"] * len(self._readings)
+            return [f"case {number + 1}: {describe(error)}"] * len(readings)
         return [None if match else f"case {number + 1}: wrong result" for match in matches]
 
     def _find(self, answer: RemoteAnswer) -> Any:
@@ -99,3 +119,18 @@ class Calls:
         if self._function not in answer.values:
             raise NameError(f"the answer does not define {self._function}")
         return answer.values[self._function]
+
+
+def _with_number_keys(value: Any) -> Any:
+    """Undo what JSON does to a dictionary whose keys are all numbers."""
+    if isinstance(value, list) and not {list, dict}.isdisjoint(map(type, value)):
+        return list(map(_with_number_keys, value))
+    if isinstance(value, dict):
+        are_numbers = all(isinstance(key, str) and _NUMBER.fullmatch(key) for key in value)
+        return {read_json(key) if are_numbers else key: _with_number_keys(item) for key, item in value.items()}
+    return value
+
+
+def _depth(value: Any) -> int:
+    """Count the lists within each other."""
+    return 1 + max(map(_depth, value), default=0) if isinstance(value, list) else 0
