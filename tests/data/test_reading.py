@@ -14,7 +14,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from rl_train_slime.data.reading import Record, json_rows, limits
+from rl_train_slime.data.reading import Record, json_rows, limits, read_records
 from rl_train_slime.data.rows import Row, read_rows
 from rl_train_slime.data.sides import side_named
 from rl_train_slime.errors import UserError
@@ -174,6 +174,22 @@ def test_parquet_maps_and_dates_become_json():
     schema = pyarrow.schema({"prompt": text, "label": text, "metadata": pyarrow.map_(text, pyarrow.date32())})
     row = {"prompt": "p", "label": "l", "metadata": [("day", datetime.date(2024, 2, 1))]}
     assert read_rows(written("d.parquet", as_parquet([row], schema)))[0].metadata == {"day": "2024-02-01"}
+
+
+def test_categorical_columns_stay_with_their_rows():
+    category = pyarrow.dictionary(pyarrow.int32(), pyarrow.string())
+    for others in (pyarrow.string(), category):
+        schema = pyarrow.schema({"prompt": others, "label": category, "id": others})
+        assert read_rows(written("d.parquet", as_parquet(schema=schema))) == ROWS
+
+
+def test_parquet_is_held_a_row_at_a_time_even_when_the_first_rows_are_small():
+    size = 1 << 20
+    table = pyarrow.table({"prompt": ["p"] * 8 + ["p" * size] * 32, "label": ["l"] * 40})
+    pyarrow.parquet.write_table(table, "d.parquet")
+    before = pyarrow.total_allocated_bytes()
+    held = [pyarrow.total_allocated_bytes() - before for _ in read_records(Path("d.parquet"), ["prompt"])]
+    assert len(held) == 40 and max(held) < 12 * size
 
 
 def test_a_list_that_numpy_printed_is_not_joined_into_one_string():

@@ -1,14 +1,16 @@
-"""Rows in parquet, a few at a time, however large the file's row groups are."""
+"""Rows in parquet, one at a time, however large the file's row groups are."""
 
 import contextlib
-from collections.abc import Iterator
+from collections import ChainMap
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from rl_train_slime.data.reading.records import BadRow, Record
 from rl_train_slime.data.reading.streams import Stream, seekable
 from rl_train_slime.errors import UserError
 
-_BATCH_ROWS = 128
+_CATEGORY_BATCH_ROWS = 128
 _BUFFER_BYTES = 1 << 20
 
 
@@ -18,14 +20,31 @@ def parquet_records(stream: Stream) -> Iterator[Record | BadRow]:
 
     with seekable(stream) as file:
         try:
-            table = pyarrow.parquet.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
-            maps = [field.name for field in table.schema_arrow if pyarrow.types.is_map(field.type)]
-            batches = table.iter_batches(_BATCH_ROWS, use_threads=False)
-            for number, values in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
+            open_table = partial(pyarrow.parquet.ParquetFile, file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+            schema = open_table().schema_arrow
+            maps = [field.name for field in schema if pyarrow.types.is_map(field.type)]
+            categories = [field.name for field in schema if pyarrow.types.is_dictionary(field.type)]
+            for number, values in enumerate(_rows(open_table, schema.names, categories), start=1):
                 values |= {name: dict(values[name] or ()) for name in maps}
                 yield Record({key: _as_text(value) for key, value in values.items()}, stream.name, f"row {number}")
         except (pyarrow.ArrowException, ValueError, OverflowError) as error:
             raise UserError(f"{stream.name} is damaged or cut short, and is no parquet file: {error}") from None
+
+
+def _rows(open_table: Callable[[], Any], names: list[str], categories: list[str]) -> Iterator[dict[str, Any]]:
+    """Read one row at a time, since the metadata gives only mean sizes, and any row may be a large one."""
+
+    def read(columns: list[str] | None, batch_rows: int) -> Iterator[dict[str, Any]]:
+        # A reader has one batch size, so each size needs its own.
+        for batch in open_table().iter_batches(batch_rows, columns=columns, use_threads=False):
+            yield from batch.to_pylist()
+
+    if not categories:
+        return read(None, 1)
+    # Each batch of a categorical column copies all of its values, which for single rows would take quadratic time.
+    others = [name for name in names if name not in categories]
+    parts = [read(categories, _CATEGORY_BATCH_ROWS), *([read(others, 1)] if others else [])]
+    return ({name: row[name] for name in names} for row in map(ChainMap, *parts))
 
 
 def _as_text(value: Any) -> Any:
