@@ -95,6 +95,13 @@ def folder_lock(folder: Path, refusal: str) -> Iterator[int]:
         yield lock.fileno()
 
 
+def is_same_file(one: Path, other: Path) -> bool:
+    """Whether both exist and are one file, through any symbolic or hard links."""
+    with contextlib.suppress(OSError):
+        return one.samefile(other)
+    return False
+
+
 def nearest_existing(path: Path) -> Path:
     return next(folder for folder in (path, *path.parents) if exists(folder))  # noqa: PTH110 (never raises)
 

@@ -12,7 +12,9 @@ def score(
     reward: Annotated[
         str, typer.Option(metavar="NAME", help="Such as kodcode, module:function or 'kodcode+0.5*coderm'.")
     ],
-    out: Annotated[Path, typer.Option("--out", metavar="OUT", help="Where the scored rows go. It may be FILE.")],
+    out: Annotated[
+        Path, typer.Option("--out", metavar="OUT", help="Where the scored rows go. It may be FILE, if that is JSONL.")
+    ],
     overrides: GradingOverrides = None,
     against: Annotated[
         str | None,

@@ -7,7 +7,7 @@ from typing import Any
 
 from rl_train_slime.data.reading import BadRow, OnBadRow, Record, json_line, parse_table
 from rl_train_slime.data.reading.records import folded
-from rl_train_slime.data.rows import COLUMNS, LABEL_COLUMNS, Row, prompt_of, row_of
+from rl_train_slime.data.rows import COLUMNS, LABEL_COLUMNS, Row, given_prompt, row_of
 from rl_train_slime.data.sides import only, side_named
 from rl_train_slime.data.sources import SOURCES
 from rl_train_slime.data.sources.source import Source
@@ -25,15 +25,15 @@ class Input:
 
     @property
     def values(self) -> dict[str, Any]:
-        """Messages that a CSV cell spells out would be mere text in JSON."""
-        if not self.record.is_all_text:
-            return self.record.values
-        return _replacing(self.record.values, {"prompt": prompt_of(self.record, "prompt")})
+        """With real messages for those that are spelt out, which other programs would take for mere text."""
+        prompt = given_prompt(self.record, "prompt")
+        is_spelt_out = isinstance(self.record.get("prompt"), str) and not isinstance(prompt, str)
+        return _replacing(self.record.values, {"prompt": prompt}) if is_spelt_out else self.record.values
 
     @property
     def line(self) -> str:
-        own = self.record.line
-        return f"{own.strip()}\n" if own and own.isascii() else json_line(self.values)
+        own, values = self.record.line, self.values
+        return f"{own.strip()}\n" if own and own.isascii() and values is self.record.values else json_line(values)
 
     def with_columns(self, **columns: Any) -> dict[str, Any]:
         return _replacing(self.values, columns)
@@ -52,8 +52,8 @@ def name_of(row: Row) -> str:
 class Inputs:
     """Of a folder or a zip that has both sides, only the training side, so that no held-out row is trained on."""
 
-    def __init__(self, path: Path, *, skip_bad_rows: bool) -> None:
-        self._path, self._skip_bad_rows = path, skip_bad_rows
+    def __init__(self, path: Path, *, skip_bad_rows: bool, outputs: Sequence[Path] = ()) -> None:
+        self._path, self._skip_bad_rows, self._outputs = path, skip_bad_rows, outputs
         self.held_out_files: list[str] = []
         """Known once reading has begun."""
 
@@ -61,7 +61,7 @@ class Inputs:
         """Each row in its place, even one that is skipped."""
         skipped: list[BadRow] = []
         on_bad_row: OnBadRow = skipped.append if self._skip_bad_rows else "--skip-bad-rows"
-        for each in parse_table(self._path, COLUMNS, _input, on_bad_row, self._choose):
+        for each in parse_table(self._path, COLUMNS, _input, on_bad_row, self._choose, self._outputs):
             yield from skipped
             skipped.clear()
             yield each

@@ -3,17 +3,17 @@
 import contextlib
 import itertools
 import os
-import sys
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 
+from rl_train_slime.data.outputs import has_a_row_a_line
 from rl_train_slime.data.reading import is_pipe
 from rl_train_slime.engines.grading import grader_for
-from rl_train_slime.files import write_text
+from rl_train_slime.files import is_same_file, write_text
 from rl_train_slime.progress import progress, say
 from rl_train_slime.rewards import Grader, Status, Verdict, check_ready
 from rl_train_slime.rewards.addresses import JUDGE_CHECK_VARIABLE
-from rl_train_slime.scoring.destination import checked_destination, writing_to
+from rl_train_slime.scoring.destination import checked_outputs, writing_to
 from rl_train_slime.scoring.outage import Outage
 from rl_train_slime.scoring.rows import Row, read_rows
 from rl_train_slime.scoring.settings import check_against, grading_recipe
@@ -24,8 +24,8 @@ _Graded = tuple[Row, list[Verdict]]
 
 
 def score_file(file: Path, out: Path, reward: str, overrides: Sequence[str], against: str | None = None) -> Summary:
-    """It lifts the process's limit on integers, so it is for the command alone."""
-    sys.set_int_max_str_digits(0)  # Contest problems have answers longer than Python's 4,300 digits.
+    is_in_place = is_same_file(file, out) and has_a_row_a_line(file)
+    [target] = checked_outputs({"--out": out}, [] if is_in_place else [file], mark="tests_total")
     recipe = grading_recipe(reward, overrides)
     rewards = [reward]
     if against is not None:
@@ -35,14 +35,13 @@ def score_file(file: Path, out: Path, reward: str, overrides: Sequence[str], aga
     environment = {JUDGE_CHECK_VARIABLE: "warn"} | os.environ | recipe.reward_variables
     for name in rewards:
         check_ready(name, recipe.sandbox.limits, environment)
-    target = checked_destination(out)
-    total = None if is_pipe(file) else sum(1 for _ in read_rows(file, reward, against))
+    total = None if is_pipe(file) else sum(1 for _ in read_rows(file, reward, against, [out]))
     say(f"Scoring {file} with {' against '.join(rewards)}" + (f": {total:,} rows." if total else "."))
     summary = Summary(reward, against)
     with contextlib.ExitStack() as stack:
         # No launcher restarts a server here, so the wait for one is the grader's own short one.
         graders = [stack.enter_context(grader_for(recipe, name, default_outage_seconds=None)) for name in rewards]
-        graded = _graded(_noting_replaced_columns(read_rows(file, reward, against)), graders)
+        graded = _graded(_noting_replaced_columns(read_rows(file, reward, against, [out])), graders)
         try:
             # Closed here, so that the bar gives the terminal back before any message.
             with writing_to(out), contextlib.closing(_lines(graded, summary, total)) as lines:

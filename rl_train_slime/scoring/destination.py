@@ -3,9 +3,11 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
+from rl_train_slime.data.outputs import check_apart, check_format, is_written_from
 from rl_train_slime.errors import UserError
 
 _STANDARD_OUTPUTS = (1, 2)
@@ -22,6 +24,20 @@ def checked_destination(out: Path, option: str = "--out") -> Path:
     except OSError as error:
         raise UserError(f"{out} cannot be written: {error.strerror}. Choose another {option}.") from None
     return target
+
+
+def checked_outputs(outputs: Mapping[str, Path], inputs: Sequence[Path], mark: str) -> list[Path]:
+    """The files to replace with rows of the first of `inputs`, for each option's path.
+
+    `mark` is a column that the command adds to every row of its first output.
+    """
+    targets = [checked_destination(out, option) for option, out in outputs.items()]
+    for option, out in outputs.items():
+        check_format(out, option)
+    paths = list(outputs.values())
+    if inputs:
+        check_apart(paths, inputs, partial(is_written_from, inputs[0], paths, mark))
+    return targets
 
 
 @contextlib.contextmanager

@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from rl_train_slime.data.reading import Record, json_line, parse_table
+from rl_train_slime.data.reading.records import spelt_out_messages
 from rl_train_slime.rewards import Answer, Verdict
 from rl_train_slime.rewards.mix import is_mix
 from rl_train_slime.scoring.answers import make_answer, needs_label
@@ -45,16 +46,20 @@ class Row:
         return f"{{{kept}, {added[1:]}\n"
 
 
-def read_rows(path: Path, reward: str, against: str | None = None) -> Iterator[Row]:
+def read_rows(path: Path, reward: str, against: str | None = None, outputs: Sequence[Path] = ()) -> Iterator[Row]:
     added = (*ADDED, *(ADDED_BY_MIX if is_mix(reward) else ()), *(ADDED_BY_AGAINST if against else ()))
-    return parse_table(path, COLUMNS, partial(_row, labelled=bool(against) or needs_label(reward), added=added))
+    parse = partial(_row, labelled=bool(against) or needs_label(reward), added=added)
+    return parse_table(path, COLUMNS, parse, outputs=outputs)
 
 
 def _row(record: Record, labelled: bool, added: tuple[str, ...]) -> Row:
-    prompt, response = (record.with_messages(record.exact(name), name) for name in ("prompt", "response"))
+    # A chat template stays in the prompt, since rewards learn from it whether a thought or a fence is open.
+    prompt = spelt_out_messages(record.exact("prompt"), "prompt")
+    response = record.with_messages(record.exact("response"), "response")
     label = record.exact("label") if labelled or record.has("label") else None
     if labelled and label is None:
         raise ValueError("'label' is null")
+    record.check_number(label, "label")
     if response is None:  # Usually a request that failed, which says nothing about the model.
         raise ValueError("'response' is null; write \"\" to have it graded as an empty response")
     # An earlier mix's parts would not add up to the new reward.

@@ -188,13 +188,14 @@ def test_training_on_a_test_split_is_not_silent(capsys):
     assert "holds all of these rows out" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("way", ["countdown", "verl", "as it is"])
+@pytest.mark.parametrize("way", ["countdown", "verl"])
 @pytest.mark.parametrize(("name", "count"), [("countdown-a", 2001), ("countdown-b", 800)])
 def test_a_model_that_obeys_verls_countdown_prompts_is_rewarded(shared, name, count, way):
     path = shared / "data" / "verl" / f"{name}.parquet"
-    if way in SOURCES:
-        prepared(way, path, test_rows="all")
-    rows = read_rows(f"out/{way}-test.jsonl" if way in SOURCES else str(path))
+    with pytest.raises(UserError, match="already holds a chat template"):
+        read_rows(str(path))
+    prepared(way, path, test_rows="all")
+    rows = read_rows(f"out/{way}-test.jsonl")
     assert len(rows) == count
     answers = []
     for row in rows[:10]:

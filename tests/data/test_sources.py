@@ -135,11 +135,13 @@ def test_apps_prompts_say_whether_to_read_stdin_or_define_a_function(real):
         assert not function or f"def {function}(" in row["prompt"]
 
 
-def test_verls_prompts_and_answers_are_kept_as_they_are(real, shared):
+def test_verls_prompts_and_answers_lose_only_their_template(real, shared):
     given = pyarrow.parquet.read_table(shared / "data/verl/math.parquet").to_pylist()
     expected = sorted((text_of(row["prompt"]), row["reward_model"]["ground_truth"]) for row in given)
     rows = rows_in(real["verl/math.parquet"]).values()
-    assert sorted((text_of(row["prompt"]), row["label"]) for row in rows) == expected
+    template = "{}\nUser: {} \nAssistant: Let me solve this step by step."
+    again = [(template.format(*(message["content"] for message in row["prompt"])), row["label"]) for row in rows]
+    assert sorted((text.split(), label) for text, label in again) == sorted((t.split(), label) for t, label in expected)
 
 
 def kodcode_row(number, **changes):
@@ -245,7 +247,7 @@ def test_a_prompt_gets_the_names_that_it_does_not_show(statement, reference, add
 
 
 def test_names_go_in_the_last_message_from_the_user():
-    chat = [{"role": role, "content": "Hello."} for role in ("system", "user", "assistant")]
+    chat = [{"role": role, "content": "Hello."} for role in ("system", "user", "tool")]
     rows, _ = prepared("table", [{"id": "a", "prompt": chat, "label": "assert greet()"}])
     assert rows["a"]["prompt"] == [chat[0], {"role": "user", "content": f"Hello.\n\n{prompts.NAMES} `greet`"}, chat[2]]
 

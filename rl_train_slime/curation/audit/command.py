@@ -1,7 +1,6 @@
 """Audits a file: checks all that it can first, then streams the rows through the auditor."""
 
 import contextlib
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +21,7 @@ from rl_train_slime.files import Draft
 from rl_train_slime.models.source import fetch_description, find_model
 from rl_train_slime.progress import progress, say
 from rl_train_slime.rewards import check_ready
-from rl_train_slime.scoring.destination import checked_destination, writing_to
+from rl_train_slime.scoring.destination import checked_outputs, writing_to
 from rl_train_slime.scoring.settings import grading_recipe
 
 DEFAULT_CONTEXT = 32_768  # GLM-4-9B's, the shortest among the shipped slime recipes' models.
@@ -48,14 +47,16 @@ class Report:
 
 
 def audit_file(file: Path, out: Path, reward: str, options: Options) -> Report:
+    outputs = {"--out": out} | ({"--clean": options.clean} if options.clean else {})
+    beside = prepared_beside(file)
+    targets = checked_outputs(outputs, [file, *map(Path, [*options.evaluation, *beside])], mark="fault_details")
     recipe, part = grading_recipe(reward, options.overrides), judging_part(reward)
     if part:
         check_ready(part, recipe.sandbox.limits)
-    inputs = Inputs(file, skip_bad_rows=options.skip_bad_rows)
+    inputs = Inputs(file, skip_bad_rows=options.skip_bad_rows, outputs=targets)
     total = None if is_pipe(file) else sum(1 for _ in inputs)
-    evaluation = options.evaluation or inputs.held_out_files or prepared_beside(file)
-    targets = _targets(file, out, options.clean, evaluation)
-    held_out = HeldOut(itertools.chain.from_iterable(map(held_out_rows, evaluation)))
+    evaluation = options.evaluation or inputs.held_out_files or beside
+    held_out = HeldOut(row for each in evaluation for row in held_out_rows(each, targets))
     checks = Checks(part, held_out, _prompt_limit(options), options.repeats, options.slow_seconds)
     say(f"Auditing {file} with {reward}" + (f": {total:,} rows." if total else "."))
     with writing_to(out), auditor_for(recipe, checks) as auditor:
@@ -64,14 +65,6 @@ def audit_file(file: Path, out: Path, reward: str, options: Options) -> Report:
     lines += _not_checked(checks, without_reference, evaluation)
     lines.append(f"Each row's faults are in {out}. {_about_clean(options.clean, summary)}".strip())
     return Report("\n".join(map(printable, lines)), is_complete=not summary.counts[Fault.GRADER_ERROR])
-
-
-def _targets(file: Path, out: Path, clean: Path | None, evaluation: Sequence[str]) -> list[Path]:
-    targets = [checked_destination(out), *([checked_destination(clean, "--clean")] if clean else [])]
-    inputs = {each.resolve() for each in (file, *map(Path, evaluation))}
-    if len(set(targets)) < len(targets) or inputs & set(targets):
-        raise UserError("Give --out and --clean each a file of its own, which is not one that is being read.")
-    return targets
 
 
 def _prompt_limit(options: Options) -> PromptLimit:

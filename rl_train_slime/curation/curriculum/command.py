@@ -19,9 +19,10 @@ from rl_train_slime.errors import UserError, printable, some_of
 from rl_train_slime.files import write_text
 from rl_train_slime.progress import progress
 from rl_train_slime.rewards import check_ready
-from rl_train_slime.scoring.destination import checked_destination, writing_to
+from rl_train_slime.scoring.destination import checked_outputs, writing_to
 from rl_train_slime.scoring.settings import grading_recipe
 
+_RATING = "curriculum_rating"
 _UNRATED = "have no rating"
 
 
@@ -36,14 +37,13 @@ def write_curriculum(file: Path, out: Path, options: Options) -> str:
     """Gives the summary to print."""
     _check(file, options)
     bounds = (_bound("--min", options.lowest, -math.inf), _bound("--max", options.highest, math.inf))
-    target, notes = checked_destination(out), list[str]()
-    if target in {each.resolve() for each in (file, *options.samples)}:
-        raise UserError(f"{out} is being read, and its dropped rows would be lost. Choose another --out.")
+    [target] = checked_outputs({"--out": out}, [file, *options.samples], mark=f"metadata.{_RATING}")
+    notes: list[str] = []
     kept: list[_Kept] = []
     dropped: Counter[str] = Counter()
     rated = 0
     with writing_to(out), Spool(target.parent) as spool:
-        with contextlib.closing(_rated(file, options, dropped, notes)) as ratings, progress(None) as advance:
+        with contextlib.closing(_rated(file, out, options, dropped, notes)) as ratings, progress(None) as advance:
             for each, rating in ratings:
                 rated += rating is not None
                 if reason := _reason_to_drop(rating, bounds, options):
@@ -86,9 +86,9 @@ def _bound(option: str, given: str | None, default: float) -> float:
 
 
 def _rated(
-    file: Path, options: Options, dropped: Counter[str], notes: list[str]
+    file: Path, out: Path, options: Options, dropped: Counter[str], notes: list[str]
 ) -> Generator[tuple[Input, Rating | None], None, None]:
-    rows = Inputs(file, skip_bad_rows=options.skip_bad_rows)
+    rows = Inputs(file, skip_bad_rows=options.skip_bad_rows, outputs=[out])
     inputs = _readable(rows, dropped)
     if options.column:
         yield from by_column(inputs, options.column, options)
@@ -97,7 +97,7 @@ def _rated(
         check_ready(options.reward, recipe.sandbox.limits)
         yield from by_reward(inputs, recipe)
     else:
-        results = Results(_readable(rows, Counter()), options)
+        results = Results(_readable(rows, Counter()), options, out)
         notes.append(
             f"{results.used:,} samples were used, {results.unmatched:,} belong to none of these problems, "
             f"and the grader had failed on {results.ungraded:,}."
@@ -154,7 +154,7 @@ def _check_left(
 def _lines(kept: Sequence[_Kept], spool: Spool, order: Order) -> Iterator[str]:
     for rank, each in enumerate(kept, start=1):
         values = json.loads(spool.line_at(each.position))
-        values["metadata"] |= {"curriculum_rating": each.value} | ({} if order == Order.KEEP else {RANK: rank})
+        values["metadata"] |= {_RATING: each.value} | ({} if order == Order.KEEP else {RANK: rank})
         yield json_line(values)
 
 

@@ -33,7 +33,11 @@ def by_column(inputs: Iterable[Input], column: str, options: Options) -> Iterato
     is_pass_rate = options.needs_pass_rate
     for each in inputs:
         try:
-            value = level_of(given := each.record.word(*names))
+            each.record.check_number(given := each.record.word(*names), column)
+        except ValueError as error:
+            raise UserError(f"{each.record.place}: {error}.") from None
+        try:
+            value = level_of(given)
             if options.higher_is_easier is None and value is not None:
                 _check_direction(column, given, options)
             if is_pass_rate and value is not None and not 0 <= value <= 1:

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from rl_train_slime.curation.curriculum.options import Options
 from rl_train_slime.curation.curriculum.ratings import Rating
 from rl_train_slime.curation.inputs import Input, name_of
 from rl_train_slime.data.fingerprints import fingerprint, of_puzzle
 from rl_train_slime.data.reading import Record, parse_table
-from rl_train_slime.data.rows import LABEL_COLUMNS, Messages, label_of, prompt_of, text_of
+from rl_train_slime.data.rows import LABEL_COLUMNS, Messages, label_of, plain_prompt, text_of
 from rl_train_slime.rewards import Status
 
 _COLUMNS = ("prompt", "label", "id", "reward", "status")
@@ -33,7 +34,7 @@ class _Sample:
 
 
 class Results:
-    def __init__(self, problems: Iterable[Input], options: Options) -> None:
+    def __init__(self, problems: Iterable[Input], options: Options, out: Path) -> None:
         self._owners: dict[int, int] = {}
         for each in problems:
             keys = _keys_of(each)
@@ -44,7 +45,7 @@ class Results:
         self.used = self.unmatched = self.ungraded = self.untested = 0
         self._needs_reward, self._pass_reward = options.mean_reward, options.pass_reward
         for file in options.samples:
-            for sample in parse_table(file, _COLUMNS, self._sample):
+            for sample in parse_table(file, _COLUMNS, self._sample, outputs=[out]):
                 self._count(sample)
 
     def rated(self, problems: Iterable[Input]) -> Iterator[tuple[Input, Rating | None]]:
@@ -74,7 +75,7 @@ class Results:
         reward = record.number("reward")
         if reward is not None and not math.isfinite(reward):
             raise ValueError(f"'reward' is {reward}")
-        prompt = None if record.get("prompt") is None else prompt_of(record, "prompt")
+        prompt = None if record.get("prompt") is None else plain_prompt(record, "prompt")
         label = None if record.get(*LABEL_COLUMNS) is None else label_of(record, *LABEL_COLUMNS)
         if not (keys := _keys(prompt, label, record.word(*_ID_COLUMNS))):
             raise ValueError("it has no prompt, label or id by which to find its problem")

@@ -5,13 +5,15 @@ import math
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from rl_train_slime.data.outputs import check_apart
 from rl_train_slime.data.prepare.draw import Draw, Size, Split
 from rl_train_slime.data.prepare.intake import Intake
 from rl_train_slime.data.prepare.origins import Origin, from_files, from_hub
-from rl_train_slime.data.prepare.output import SIDES, check_apart, check_folder, write_folder
+from rl_train_slime.data.prepare.output import SIDES, check_folder, is_prepared_from, outputs_in, write_folder
 from rl_train_slime.data.prepare.selection import Selection
 from rl_train_slime.data.reading import parse_records
 from rl_train_slime.data.reading.streams import MANIFEST
@@ -48,8 +50,7 @@ def prepare(name: str, out: Path, options: Options, *, force: bool = False) -> s
     source, sizes = selection.source, _sizes(selection.source, options)
     try:
         check_folder(out, source, force=force)
-        origin = _origin(selection, options)
-        check_apart(out, source, origin.files)
+        origin = _origin(selection, options, outputs_in(out, source))
         say(f"Reading {origin.name}...")
         with Spool(out) as spool:
             draw = Draw(sizes["train"], sizes["eval"])
@@ -88,15 +89,18 @@ def _size(option: str, given: str | None, default: float | None) -> Size:
     return Size(math.inf if given == "all" else int(given), is_given=True)
 
 
-def _origin(selection: Selection, options: Options) -> Origin:
+def _origin(selection: Selection, options: Options, outputs: Sequence[Path]) -> Origin:
     source = selection.source
     if options.path is not None:
         if options.dataset or options.config or options.splits or options.revision:
             raise UserError("--dataset, --config, --split and --revision are for the hub. Leave them or --from out.")
-        return from_files(Path(options.path), selection.column_names)
+        path = Path(options.path)
+        check_apart(outputs, [path], partial(is_prepared_from, path))
+        return from_files(path, selection.column_names, outputs)
     if not (hub := source.hub or (Hub(options.dataset) if options.dataset else None)):
         raise UserError(f"{source.name} is a layout, not one data set. Name yours with --from FILE or --dataset ID.")
     if options.dataset and Path(options.dataset).is_dir():
+        check_apart(outputs, [Path(options.dataset)], lambda _: False)  # `datasets` cannot leave a file out.
         if not Path(options.dataset, "README.md").exists():  # Only the card declares configurations.
             hub = replace(hub, config=None)
     elif options.dataset and options.dataset != hub.repository:

@@ -24,15 +24,14 @@ class Origin:
     """The hub's commit, or a digest of the files."""
     licence: str | None = None
     may_wait: bool = False
-    files: Sequence[Path] = ()
 
 
-def from_files(path: Path, columns: Iterable[str]) -> Origin:
+def from_files(path: Path, columns: Iterable[str], outputs: Sequence[Path] = ()) -> Origin:
     if is_pipe(path):
         return Origin(str(path), read_records(path, columns), None, may_wait=True)
     with explained(str(path)):
         holder = path if path.exists() else zip_around(path) or path
-    return _local(str(path), read_records(path, columns), holder)
+    return _local(str(path), read_records(path, columns, outputs=outputs), holder, outputs)
 
 
 def from_hub(hub: Hub, revision: str | None) -> Origin:
@@ -56,12 +55,11 @@ def file_digest(file: Path) -> str:
         return hashlib.file_digest(opened, "sha256").hexdigest()
 
 
-def _local(name: str, records: Iterator[Record | BadRow], path: Path) -> Origin:
+def _local(name: str, records: Iterator[Record | BadRow], path: Path, outputs: Sequence[Path] = ()) -> Origin:
     with explained(str(path)):
-        files = files_in(path)
-        digests = [file_digest(file) for file in files]
+        digests = [file_digest(file) for file in files_in(path, outputs=outputs)]
     digest = hashlib.sha256("".join(digests).encode()).hexdigest() if path.is_dir() else digests[0]
-    return Origin(name, records, f"sha256:{digest}", files=files)
+    return Origin(name, records, f"sha256:{digest}")
 
 
 def _streamed(hub: Hub, commit: str | None) -> Iterator[Record]:

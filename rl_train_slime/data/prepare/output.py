@@ -16,7 +16,7 @@ from rl_train_slime.data.reading.streams import MANIFEST
 from rl_train_slime.data.sides import Side
 from rl_train_slime.data.sources.source import Source
 from rl_train_slime.errors import UserError
-from rl_train_slime.files import Draft, nearest_existing
+from rl_train_slime.files import Draft, is_same_file, nearest_existing
 
 FORMAT_VERSION = 1
 SIDES: tuple[Side, ...] = ("train", "eval")
@@ -53,11 +53,15 @@ def check_folder(folder: Path, source: Source, *, force: bool) -> None:
         )
 
 
-def check_apart(folder: Path, source: Source, inputs: Iterable[Path]) -> None:
-    """Even --force does not replace what is being read."""
-    outputs = {os.path.realpath(folder / source.file_name(side)) for side in SIDES}
-    if both := [path for path in inputs if os.path.realpath(path) in outputs]:
-        raise UserError(f"{both[0]} would be both read and replaced. Choose another --out, or name other files.")
+def outputs_in(folder: Path, source: Source) -> list[Path]:
+    return [*(folder / source.file_name(side) for side in SIDES), folder / MANIFEST]
+
+
+def is_prepared_from(path: Path, file: Path) -> bool:
+    """Whether an earlier `prepare` made the file from `path`, and nobody has changed it."""
+    manifest = read_manifest(file.parent)
+    digests = [each.get("sha256") for each in manifest.get("files", {}).values()]
+    return is_same_file(Path(str(manifest.get("origin"))), path) and file_digest(file) in digests
 
 
 def write_folder(folder: Path, source: Source, lines: Mapping[Side, Iterable[str]], facts: Mapping[str, Any]) -> None:

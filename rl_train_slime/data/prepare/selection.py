@@ -1,13 +1,15 @@
 """A source as the command's options change it: which columns are read, and which rows are wanted."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from hashlib import blake2b
 
 from rl_train_slime.data.reading import Record
-from rl_train_slime.data.rows import text_of
+from rl_train_slime.data.rows import as_messages, given_prompt, text_of
 from rl_train_slime.data.sides import side_named
 from rl_train_slime.data.sources.source import Problem, Source
+from rl_train_slime.data.templates import without_template
 from rl_train_slime.errors import UserError
 
 
@@ -31,7 +33,9 @@ class Selection:
         columns = self.source.columns
         for name in (*self.named_columns.values(), *self.where):
             record.exact(name)  # A mistyped name must not pass for a column that is optional.
-        problem = _with_earlier_metadata(self.source.convert(record, columns), record)
+        problem = _with_earlier_metadata(
+            self.source.convert(_with_plain_prompt(record, columns.prompt), columns), record
+        )
         return replace(
             problem,
             id=problem.id or record.word(*columns.id, "metadata.id") or _made_up_id(problem),
@@ -53,6 +57,16 @@ def _condition(text: str) -> tuple[str, list[str]]:
     if not (equals and column.strip()):
         raise UserError(f"--where takes COLUMN=VALUE or COLUMN=VALUE,VALUE, such as style=instruct, but got '{text}'.")
     return column.strip().lower(), [value.strip().casefold() for value in values.split(",")]
+
+
+def _with_plain_prompt(record: Record, names: Sequence[str]) -> Record:
+    """The record with the messages that its prompt was made of, if that holds a chat template."""
+    with contextlib.suppress(ValueError):  # The source says what is wrong, or has no prompt in that column.
+        given = as_messages(given_prompt(record, *names))
+        if (messages := without_template(given)) != given:
+            is_text = [each["role"] for each in messages] == ["user"]
+            return replace(record, values=record.values | {names[0]: messages[0]["content"] if is_text else messages})
+    return record
 
 
 def _with_earlier_metadata(problem: Problem, record: Record) -> Problem:

@@ -37,7 +37,7 @@ def csv_records(stream: Stream, columns: Set[str]) -> Iterator[Record | BadRow]:
             if sorted(stripped) == sorted(header):
                 header = stripped  # Files were joined, and their columns may be in another order.
             elif any(stripped):
-                yield _record(header, cells, name, f"line {number}")
+                yield _record(header, cells, separator, name, f"line {number}")
             number = header_line + reader.line_num + 1
     except csv.Error as error:
         if "field limit" in str(error):
@@ -46,7 +46,7 @@ def csv_records(stream: Stream, columns: Set[str]) -> Iterator[Record | BadRow]:
         raise UserError(f"{name}, line {number}: not valid CSV ({error}). Check this row's quotes.") from None
 
 
-def _record(header: Sequence[str], cells: Sequence[str], name: str, position: str) -> Record | BadRow:
+def _record(header: Sequence[str], cells: Sequence[str], separator: str, name: str, position: str) -> Record | BadRow:
     if any(map(has_bad_bytes, cells)):
         return BadRow(f"{name}, {position}", NOT_UNICODE)
     last_named = max(index for index, column in enumerate(header) if column or not index)
@@ -54,7 +54,7 @@ def _record(header: Sequence[str], cells: Sequence[str], name: str, position: st
         cause = f"{len(cells)} cells under {last_named + 1} columns; put quotes around text that has the separator"
         return BadRow(f"{name}, {position}", cause)
     values = {column: cell for column, cell in itertools.zip_longest(header, cells, fillvalue="") if column}
-    return Record(values, name, position, is_all_text=True)
+    return Record(values, name, position, separator=separator)
 
 
 def _find_header(top: Sequence[str], columns: Set[str]) -> tuple[int, str]:

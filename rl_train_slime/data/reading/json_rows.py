@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Set
 from typing import Any, TextIO
 
 from rl_train_slime.data.reading import limits
+from rl_train_slime.data.reading.numbers import TOO_MANY_DIGITS, has_too_many_digits
 from rl_train_slime.data.reading.records import BadRow, Record, folded, is_too_deep
 from rl_train_slime.data.reading.streams import Stream
 from rl_train_slime.data.reading.text import NOT_UNICODE, decoded, first_character, has_bad_bytes, lines_of, too_long
@@ -17,7 +18,6 @@ _SPACE = re.compile(r"\s*")
 _CHUNK_CHARACTERS = 1 << 20
 _LONGEST_TOKEN = 16  # An error this near the end of the buffer may only be a word or an escape that was cut in two.
 _TOO_DEEP = f"nested too deeply; the limit is {limits.NESTING} levels"
-_TOO_MANY_DIGITS = f"has a number of over {limits.INTEGER_DIGITS:,} digits, which is the limit"
 
 
 def json_records(stream: Stream, columns: Set[str], longest_line: int | None = None) -> Iterator[Record | BadRow]:
@@ -54,6 +54,8 @@ def _records_in(
         yield BadRow(f"{name}, {position}", "not a JSON object, which each row must be")
     elif is_too_deep(value, text):
         yield BadRow(f"{name}, {position}", _TOO_DEEP)
+    elif has_too_many_digits(text):  # Python's own limit is only on integers.
+        yield BadRow(f"{name}, {position}", TOO_MANY_DIGITS)
     elif wrapped := _wrapped_rows(value, columns):
         for number, row in enumerate(wrapped, start=1):
             yield from _records_in(row, "", name, f"item {number}", frozenset())
@@ -85,7 +87,7 @@ def _transposed(table: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _limit_behind(error: Exception) -> str:
-    return _TOO_DEEP if isinstance(error, RecursionError) else _TOO_MANY_DIGITS
+    return _TOO_DEEP if isinstance(error, RecursionError) else TOO_MANY_DIGITS
 
 
 class _Document:

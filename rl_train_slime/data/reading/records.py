@@ -5,15 +5,20 @@ import io
 import itertools
 import json
 import math
+import re
 import tokenize
 import warnings
 from dataclasses import dataclass
 from typing import Any
 
 from rl_train_slime.data.reading import limits
+from rl_train_slime.data.reading.numbers import check_digits, check_unambiguous
 from rl_train_slime.errors import some_of
 
 _COLUMNS_SHOWN = 20
+_STARTS_AN_OBJECT = re.compile(r"""\s*+(?:array\()?\[?\s*+\{\s*+["']""")
+_SPEAKER = re.compile(r"""["'](?:role|from)["']\s*+:\s*+["'](?i:system|developer|user|human|assistant)["']""")
+_END_OF_A_LIST = re.compile(r"\}\s*+\]")
 
 
 @dataclass(frozen=True)
@@ -34,8 +39,8 @@ class Record:
     position: str
     line: str | None = None
     """Its own JSON text, if it had a line to itself."""
-    is_all_text: bool = False
-    """From a CSV file, where a list or an object can only be spelt out."""
+    separator: str = ""
+    """That of its CSV file, where a list or an object can only be spelt out."""
 
     @property
     def place(self) -> str:
@@ -85,19 +90,28 @@ class Record:
     def number(self, *names: str) -> float | None:
         if (value := self.get(*names)) is None:
             return None
+        self.check_number(value, self._name_used(names))
         try:
             return float(value)
         except (ValueError, TypeError, OverflowError):
             raise ValueError(f"'{self._name_used(names)}' must be a number such as 0.5, not {value!r:.40}") from None
 
+    def check_number(self, value: Any, name: str) -> None:
+        """Refuse a cell's value if it is a number that cannot be read for certain, or in good time."""
+        if isinstance(value, float) and math.isinf(value):
+            raise ValueError(f"'{name}' is a number too large for a float; write it as text")
+        if isinstance(value, str):
+            check_digits(value, name)
+            if self.separator == ";":
+                check_unambiguous(value, name)
+
     def mapping(self, name: str) -> Any:
         """An object, even if it is spelt out. Any other value is left as it is."""
-        return _as_mapping(self.get(name))
+        return _as_mapping(self.get(name), name)
 
     def with_messages(self, value: Any, name: str) -> Any:
-        """Chat messages for a cell that spells them out. Any other value is left as it is."""
-        is_spelt_out = self.is_all_text and isinstance(value, str) and "".join(value[:20].split()).startswith("[{")
-        return spelt_out(value, name) if is_spelt_out and "role" in value else value
+        """Chat messages for a CSV cell that spells them out. In other formats, a model wrote that text."""
+        return spelt_out_messages(value, name) if self.separator else value
 
     def _name_used(self, names: tuple[str, ...]) -> str:
         return next((name for name in names if self.get(name) is not None), names[0])
@@ -114,6 +128,7 @@ def folded(name: str) -> str:
 
 def spelt_out(text: str, name: str) -> Any:
     """The list or object that JSON or Python wrote as this text."""
+    check_digits(text, name)
     try:
         value = json.loads(text)
     except (ValueError, RecursionError):
@@ -121,6 +136,34 @@ def spelt_out(text: str, name: str) -> Any:
     if is_too_deep(value, text):
         raise ValueError(f"'{name}' is nested too deeply; the limit is {limits.NESTING} levels")
     return value
+
+
+def spelt_out_messages(value: Any, name: str) -> Any:
+    """The chat messages that JSON or Python wrote as this text. Any other value is left as it is."""
+    if not (isinstance(value, str) and _STARTS_AN_OBJECT.match(value) and _SPEAKER.search(value)):
+        return value
+    try:
+        parsed = spelt_out(value, name)
+    except ValueError:
+        is_list = not value.lstrip().startswith("{")
+        has_question_after = _END_OF_A_LIST.search(value) and not value.rstrip().endswith(("}]", "dtype=object)"))
+        if not is_list or has_question_after:
+            return value
+        raise ValueError(
+            f"'{name}' starts as a list of messages, but is cut short or lacks commas, as numpy prints it; "
+            "save it as JSON"
+        ) from None
+    if isinstance(parsed, dict):
+        messages = parsed["messages"] if parsed.keys() == {"messages"} else [parsed]
+    else:
+        messages = parsed
+    return messages if isinstance(messages, list) and messages and all(map(_is_message, messages)) else value
+
+
+def _is_message(value: Any) -> bool:
+    """ShareGPT's form counts too, so that it is refused and not asked as it stands."""
+    forms = ({"role", "content"}, {"role", "tool_calls"}, {"from", "value"})
+    return isinstance(value, dict) and any(value.keys() >= form for form in forms)
 
 
 def _python_literal(text: str, name: str) -> Any:
@@ -164,15 +207,16 @@ def _find(values: dict[str, Any], name: str) -> list[Any]:
     outer, dot, inner = name.partition(".")
     if matches or not dot:
         return [values[key] for key in matches]
-    nested = map(_as_mapping, _find(values, outer))
+    nested = (_as_mapping(each, outer) for each in _find(values, outer))
     return [value for each in nested if isinstance(each, dict) for value in _find(each, inner)]
 
 
-def _as_mapping(value: Any) -> Any:
+def _as_mapping(value: Any, name: str) -> Any:
     if not (isinstance(value, str) and value.lstrip().startswith("{")):
         return value
+    check_digits(value, name)
     try:
-        return spelt_out(value, "")
+        return spelt_out(value, name)
     except ValueError:
         return value
 

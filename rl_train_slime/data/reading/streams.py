@@ -19,6 +19,7 @@ from typing import IO, Any
 
 from rl_train_slime.data.reading import limits
 from rl_train_slime.errors import UserError, some_of
+from rl_train_slime.files import is_same_file
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".zip")
 MANIFEST = "manifest.json"
@@ -26,6 +27,8 @@ _DESCRIPTIONS = (MANIFEST, "dataset_info.json", "dataset_infos.json", "dataset_d
 _OTHER_PACKINGS = ("zst", "zstd", "bz2", "xz", "lz4")
 _START_BYTES = 512
 _BUFFER_BYTES = 1 << 16
+PARQUET_START = b"PAR1"
+_GZIP_START = b"\x1f\x8b"
 _ZIP_STARTS = (b"PK\x03\x04", b"PK\x05\x06")
 _UNREADABLE = {
     rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!\x1a|.{257}ustar": "packed, but not by gzip or zip. Unpack it",
@@ -67,21 +70,39 @@ def explained(name: str) -> Iterator[None]:
         raise UserError(f"{name} cannot be read: {error.strerror or error}.") from None
 
 
-def streams_in(path: Path, choose: Choose | None = None) -> Iterator[Stream]:
+def streams_in(path: Path, choose: Choose | None = None, outputs: Sequence[Path] = ()) -> Iterator[Stream]:
     """`path` is a file, a pipe, a folder, or a file within a zip, such as data.zip/train.jsonl."""
     with explained(str(path)):
         if not path.exists() and (archive := zip_around(path)):
             path, choose = archive, partial(_named, str(path.relative_to(archive)))
-        files = files_in(path, choose)
+        files = files_in(path, choose, outputs)
     for file in files:
         with explained(str(file)), file.open("rb") as opened:
             packed = file.stat().st_size if file.is_file() else None
             yield from _unpacked(str(file), opened, _Unpacking(str(file), packed, choose))
 
 
-def files_in(path: Path, choose: Choose | None = None) -> list[Path]:
+def files_in(path: Path, choose: Choose | None = None, outputs: Sequence[Path] = ()) -> list[Path]:
     if not path.is_dir():
         return [path]
+    names = [name for name in _names_in(path) if not any(is_same_file(path / name, each) for each in outputs)]
+    loose = {PurePosixPath(name).name for name in names if _is_data(PurePosixPath(name))}
+    names = [name for name in names if not _was_unpacked(path / name, loose)]
+    return [path / name for name in _data_among(str(path), names, choose)]
+
+
+def is_data_in(folder: Path, file: Path) -> bool:
+    """Whether reading the folder could read this file, under any name."""
+    return any(_is_data(PurePosixPath(name)) and is_same_file(folder / name, file) for name in _names_in(folder))
+
+
+def is_packed(start: bytes) -> bool:
+    """Whether a file that starts so is an archive, or data in a format other than text."""
+    is_known = start.startswith((_GZIP_START, *_ZIP_STARTS, PARQUET_START))
+    return is_known or any(re.match(pattern, start, re.DOTALL) for pattern in _UNREADABLE)
+
+
+def _names_in(path: Path) -> list[str]:
     names: list[str] = []
     seen: set[Path] = set()
     for folder, folders, files in os.walk(path, onerror=_raise, followlinks=True):
@@ -92,9 +113,7 @@ def files_in(path: Path, choose: Choose | None = None) -> list[Path]:
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         names += (str(Path(folder, name).relative_to(path)) for name in files)
         _check_count(str(path), len(names))
-    loose = {PurePosixPath(name).name for name in names if _is_data(PurePosixPath(name))}
-    names = [name for name in names if not _was_unpacked(path / name, loose)]
-    return [path / name for name in _data_among(str(path), names, choose)]
+    return names
 
 
 def zip_around(path: Path) -> Path | None:
@@ -162,7 +181,7 @@ def _unpacked(name: str, file: Any, unpacking: _Unpacking) -> Iterator[Stream]:
         for pattern, advice in _UNREADABLE.items():
             if re.match(pattern, start, re.DOTALL):
                 raise UserError(f"{name} is {advice}.")
-        if start.startswith(b"\x1f\x8b"):
+        if start.startswith(_GZIP_START):
             yield from _unpacked(name, gzip.GzipFile(fileobj=file), unpacking.deeper())
         elif start.startswith(_ZIP_STARTS):
             with seekable(Stream(name, file, start)) as whole, _opened_zip(whole) as archive:

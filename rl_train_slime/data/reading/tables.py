@@ -1,7 +1,7 @@
 """Reads any table a row at a time, and names the file, the line and the cause of whatever is wrong with it."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from pathlib import Path
 from typing import TypeVar
 
@@ -10,7 +10,7 @@ from rl_train_slime.data.reading.csv_rows import csv_records
 from rl_train_slime.data.reading.json_rows import json_records
 from rl_train_slime.data.reading.parquet_rows import parquet_records
 from rl_train_slime.data.reading.records import BadRow, Record, folded
-from rl_train_slime.data.reading.streams import Choose, Stream, explained, streams_in
+from rl_train_slime.data.reading.streams import PARQUET_START, Choose, Stream, explained, streams_in
 from rl_train_slime.data.reading.text import first_character
 from rl_train_slime.errors import UserError, refuse_if_any
 
@@ -28,9 +28,11 @@ def parse_table(
     parse: Callable[[Record], T],
     on_bad_row: OnBadRow = "",
     choose: Choose | None = None,
+    outputs: Sequence[Path] = (),
 ) -> Iterator[T]:
     """`parse` of each row. The path is read once, so it may be a pipe."""
-    return parse_records(str(path), read_records(path, columns, choose), parse, on_bad_row, may_wait=is_pipe(path))
+    records = read_records(path, columns, choose, outputs=outputs)
+    return parse_records(str(path), records, parse, on_bad_row, may_wait=is_pipe(path))
 
 
 def is_pipe(path: Path) -> bool:
@@ -39,16 +41,19 @@ def is_pipe(path: Path) -> bool:
 
 
 def read_records(
-    path: Path, columns: Iterable[str], choose: Choose | None = None, longest_line: int | None = None
+    path: Path,
+    columns: Iterable[str],
+    choose: Choose | None = None,
+    longest_line: int | None = None,
+    outputs: Sequence[Path] = (),
 ) -> Iterator[Record | BadRow]:
     """`columns` are those that the caller looks for, by which a header or a row is told from what surrounds it.
 
-    `longest_line` replaces the limit for a row of JSONL.
+    `longest_line` replaces the limit for a row of JSONL. `outputs` are the command's own, and no part of a folder.
     """
-    if 0 < sys.get_int_max_str_digits() < limits.INTEGER_DIGITS:
-        sys.set_int_max_str_digits(limits.INTEGER_DIGITS)
+    sys.set_int_max_str_digits(limits.INTEGER_DIGITS)
     outer_names = {folded(name).partition(".")[0] for name in columns}
-    for stream in streams_in(path, choose):
+    for stream in streams_in(path, choose, outputs):
         with explained(stream.name):
             yield from _records_of(stream, outer_names, longest_line)
 
@@ -94,7 +99,7 @@ def _parsed(record: Record, parse: Callable[[Record], T]) -> T | BadRow:
 
 
 def _records_of(stream: Stream, columns: Set[str], longest_line: int | None) -> Iterator[Record | BadRow]:
-    if stream.start.startswith(b"PAR1"):
+    if stream.start.startswith(PARQUET_START):
         return parquet_records(stream)
     first = first_character(stream)
     is_json = first in ("{", "[") and stream.suffix not in (".csv", ".tsv")

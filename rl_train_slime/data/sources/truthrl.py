@@ -28,6 +28,7 @@ def _convert(record: Record, columns: Columns) -> Problem:
 
 def _truth(record: Record, columns: Columns) -> Truth:
     """CRAG's own columns count too, as in TruthRL's evaluation, since a `target` may be empty."""
+    record.check_number(record.need(*columns.label), columns.label[0])
     given, question = _read(record.need(*columns.label), columns.label[0]), record.optional_text("query", "question")
     if isinstance(given, dict):
         question, given = given.get("problem") or question, [*_listed(given.get("target")), record.get("answer")]

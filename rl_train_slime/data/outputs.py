@@ -1,0 +1,102 @@
+"""Keeps the rows that a command writes from destroying what it reads, or a file of another kind."""
+
+import contextlib
+import itertools
+import json
+import os
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from rl_train_slime.data.fingerprints import fingerprint
+from rl_train_slime.data.reading import Record, limits, read_records
+from rl_train_slime.data.reading.records import spelt_out_messages
+from rl_train_slime.data.reading.streams import explained, is_data_in, is_packed, zip_around
+from rl_train_slime.data.rows import LABEL_COLUMNS
+from rl_train_slime.errors import UserError
+from rl_train_slime.files import is_same_file
+
+_OWN_SUFFIXES = (".jsonl", ".ndjson")
+_OTHER_FORMATS = (
+    *(".csv", ".tsv", ".tab", ".psv", ".xls", ".xlsx", ".xlsm", ".ods", ".parquet", ".parq", ".pq", ".arrow", ".ipc"),
+    *(".feather", ".orc", ".avro", ".h5", ".hdf5", ".db", ".sqlite", ".sqlite3", ".duckdb", ".msgpack", ".npy", ".npz"),
+    *(".zip", ".gz", ".gzip", ".tgz", ".tar", ".bz2", ".xz", ".lzma", ".lz4", ".zst", ".zstd", ".br", ".7z", ".rar"),
+    *(".pkl", ".pickle", ".pt", ".pth", ".bin", ".safetensors", ".yaml", ".yml", ".toml", ".xml", ".html", ".htm"),
+    *(".md", ".pdf", ".docx", ".py", ".ipynb", ".sh"),
+)
+_IDENTITY = (("prompt",), ("response",), LABEL_COLUMNS)
+
+
+def check_format(out: Path, option: str) -> None:
+    """Refuse to write JSONL under another format's name, or over a file that is in another format."""
+    real = Path(os.path.realpath(out))
+    for name in (out, real):
+        if name.suffix.lower() in _OTHER_FORMATS:
+            raise UserError(
+                f"{name} would hold JSONL, but its name says {name.suffix}. Give {option} a name that ends in .jsonl."
+            )
+    if real.is_file() and (line := _first_line(real)):
+        is_named_so = real.suffix.lower() in _OWN_SUFFIXES
+        if is_packed(line) or not (is_named_so or _is_object(line)):
+            raise UserError(f"{out} is not a JSONL file, and would be replaced by one. Choose another {option}.")
+
+
+def check_apart(outputs: Sequence[Path], inputs: Iterable[Path], is_earlier_output: Callable[[Path], bool]) -> None:
+    """Refuse an output that is another output, an input, the archive around one, or a file in a folder that is read.
+
+    A folder may hold what the same command wrote from it before. The caller then leaves `outputs` out when it reads.
+    """
+    for one, other in itertools.combinations(outputs, 2):
+        if os.path.realpath(one) == os.path.realpath(other) or is_same_file(one, other):
+            raise UserError(f"{one} and {other} are one file. Give the outputs each a file of its own.")
+    for source, out in itertools.product(inputs, filter(os.path.exists, outputs)):
+        with explained(str(source)):
+            if is_same_file(source if source.exists() else zip_around(source) or source, out):
+                raise UserError(f"{out} would be both read and replaced. Give the outputs each a file of its own.")
+            if source.is_dir() and is_data_in(source, out) and not is_earlier_output(out):
+                raise UserError(
+                    f"{out} would be both read and replaced: it is in {source}, and its rows do not all come from the "
+                    "other files. Write somewhere else, or delete it if it is an output that is out of date."
+                )
+
+
+def is_written_from(source: Path, outputs: Sequence[Path], mark: str, out: Path) -> bool:
+    """Whether `out` only repeats rows of `source`, and the first of `outputs` has the column that marks an output."""
+    try:
+        if not (outputs[0].is_file() and all(record and record.has(mark) for record in _records(outputs[0]))):
+            return False
+        # The audit also has a line for each row that it could not read, with its mark and no prompt.
+        missing = {_identity(each) for each in _records(out) if not each or each.has("prompt") or not each.has(mark)}
+        for record in _records(source, outputs):
+            missing.discard(_identity(record))
+    except (UserError, ValueError):  # Such as a folder that has no other file.
+        return False
+    return not missing
+
+
+def has_a_row_a_line(file: Path) -> bool:
+    """Whether the file is plain JSONL, so that writing each of its rows again loses nothing."""
+    return file.is_file() and all(record is None or record.line for record in itertools.islice(_records(file), 1))
+
+
+def _records(path: Path, outputs: Sequence[Path] = ()) -> Iterable[Record | None]:
+    records = read_records(path, itertools.chain(*_IDENTITY), outputs=outputs)
+    return (each if isinstance(each, Record) else None for each in records)
+
+
+def _identity(record: Record | None) -> int | None:
+    """The same for a row and its copy in an output. None for a row that cannot be read."""
+    with contextlib.suppress(ValueError):
+        values = [spelt_out_messages(record.get(*names), "") for names in _IDENTITY] if record else None
+        return fingerprint(json.dumps(values, default=str)) if values else None
+    return None
+
+
+def _first_line(file: Path) -> bytes:
+    with explained(str(file)), file.open("rb") as opened:
+        return next((line for line in iter(lambda: opened.readline(limits.ROW_CHARACTERS), b"") if line.strip()), b"")
+
+
+def _is_object(line: bytes) -> bool:
+    with contextlib.suppress(ValueError, RecursionError):
+        return isinstance(json.loads(line, parse_int=str), dict)
+    return False
