@@ -49,6 +49,29 @@ def make_model(folder, config, dtype="float32", shard_size="50KB"):
     return folder
 
 
+def save_adapter(base, folder, **options):
+    """Save a random LoRA adapter, and return peft's model with it."""
+    import peft
+    import torch
+    import transformers
+
+    torch.manual_seed(1)
+    settings = {"r": 4, "lora_alpha": 12, "target_modules": "all-linear", "init_lora_weights": False} | options
+    model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    model = peft.get_peft_model(model, peft.LoraConfig(**settings)).eval()
+    model.save_pretrained(folder)
+    return model
+
+
+def logits(model):
+    """Of a model, or of the one in a folder."""
+    import torch
+    import transformers
+
+    loaded = model if callable(model) else transformers.AutoModelForCausalLM.from_pretrained(model)
+    return loaded(torch.arange(3, 40)[None]).logits
+
+
 def hollow_model(folder, config):
     """Of any size, in no time and no disk space: all its weights are 0."""
     import torch

@@ -1,5 +1,7 @@
 """Compare weights with those in safetensors files."""
 
+import itertools
+
 import numpy as np
 
 from rl_train_slime.checkpoints.blocks import Block, Source, as_float32
@@ -37,3 +39,10 @@ def is_alike(block: Block, tensor: Tensor, files: Safetensors) -> bool:
         return np.array_equal(block.data, data)
     values = as_float32(block.data, tensor.dtype), as_float32(data, other.dtype)
     return np.allclose(*values, rtol=RELATIVE_ROUNDING, atol=SMALLEST_STEP)
+
+
+def are_alike(one: Safetensors, other: Safetensors) -> bool:
+    """Whether each tensor that both have starts with the same rows, but for a change of type."""
+    shared = [name for name, tensor in one.tensors.items() if name in other.tensors and tensor.dtype in FLOAT_BYTES]
+    starts = (block for name in shared for block in itertools.islice(one.blocks_of(name), 1))
+    return bool(shared) and all(is_alike(block, one.tensors[block.name], other) for block in starts)

@@ -11,7 +11,7 @@ from rl_train_slime.checkpoints.layout import (
     type_problems,
     weights_of,
 )
-from rl_train_slime.errors import UserError, refuse_if_any
+from rl_train_slime.errors import UserError, refuse_if_any, some_of
 from rl_train_slime.models.architecture import Architecture, read_architecture
 from rl_train_slime.models.source import ModelSource
 from rl_train_slime.models.tensor_files import Tensor
@@ -25,6 +25,11 @@ def whole_weights(model: ModelSource) -> Safetensors:
     if model.config.get("quantization_config"):
         raise UserError(f"{model.name} is quantized. Use its bf16, fp16 or fp32 weights.")
     source = Safetensors.of(model)
+    if wrapped := [name for name in source.tensors if ".lora_" in name or ".base_layer." in name]:
+        raise UserError(
+            f"{model.name} was saved with an adapter's layers in it, which transformers would not load: "
+            f"{some_of(wrapped)}. Save it again after peft's merge_and_unload."
+        )
     try:
         architecture = read_architecture(model.config, model.name)
     except UserError:

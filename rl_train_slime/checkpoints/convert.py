@@ -9,7 +9,7 @@ from rl_train_slime.checkpoints.dist_reader import DistCheckpoint, DistWeights
 from rl_train_slime.checkpoints.dist_writer import write_step
 from rl_train_slime.checkpoints.hugging_face import Safetensors
 from rl_train_slime.checkpoints.layout import weights_of
-from rl_train_slime.checkpoints.locations import RELEASE, TRACKER
+from rl_train_slime.checkpoints.locations import RELEASE, TRACKER, unmerged_adapter_problems
 from rl_train_slime.checkpoints.mending import fetch_usable_model
 from rl_train_slime.checkpoints.origin import write_origin
 from rl_train_slime.checkpoints.staging import Target, sync
@@ -24,11 +24,13 @@ from rl_train_slime.progress import byte_progress
 def convert_model(model: ModelSource, folder: Path, *, force: bool = False, verify: bool = False) -> str:
     """Returns a line that says what was written."""
     architecture = read_architecture(model.config, model.name)
+    _refuse_adapters(model)
     target = Target.checked(folder, TRACKER, force, [model.folder] if model.folder else [])
     with target.staged() as staged:
         if model.pickled_files() or (model.on_hub and model.missing_weights()):
             target.require_space(architecture.parameters * FLOAT_BYTES["BF16"])  # Rather than after the download.
             model = fetch_usable_model(model)
+            _refuse_adapters(model)  # The download may have brought one.
             architecture = read_architecture(model.config, model.name)
         source = Safetensors.of(model)
         tensors = checked_tensors(source, architecture)
@@ -44,6 +46,10 @@ def convert_model(model: ModelSource, folder: Path, *, force: bool = False, veri
         write_text(staged / TRACKER, [RELEASE])
     done = "Converted and verified" if verify else "Converted"
     return f"{done} {model.name} ({architecture.family.name}, {size / 1e9:.3g} GB) in {folder}"
+
+
+def _refuse_adapters(model: ModelSource) -> None:
+    refuse_if_any(f"{model.name} cannot be converted as it is:", unmerged_adapter_problems(model.folder))
 
 
 def _require_one_type_each(tensors: dict[str, Tensor], model: Architecture) -> None:

@@ -1,45 +1,35 @@
 """From a saved step of any engine to a Hugging Face model."""
 
+import contextlib
 import os
 import re
-import shutil
 import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from rl_train_slime.checkpoints import comparison
 from rl_train_slime.checkpoints.blocks import Source
 from rl_train_slime.checkpoints.completeness import whole_weights
+from rl_train_slime.checkpoints.description import Description
 from rl_train_slime.checkpoints.dist_metadata import TORCH_DTYPES
 from rl_train_slime.checkpoints.dist_reader import DistCheckpoint, DistWeights
 from rl_train_slime.checkpoints.hugging_face import Safetensors, write_shards
-from rl_train_slime.checkpoints.locations import ADAPTER_CONFIG, METADATA, saved_weights
+from rl_train_slime.checkpoints.locations import ADAPTER_CONFIG, METADATA, VERL_ADAPTER, saved_weights
 from rl_train_slime.checkpoints.lora import MergedWeights
 from rl_train_slime.checkpoints.staging import CONFIG, Target, sync
 from rl_train_slime.errors import UserError
 from rl_train_slime.files import write_json
 from rl_train_slime.models.architecture import read_architecture
-from rl_train_slime.models.source import (
-    DESCRIPTION_FILES,
-    HUB_ID,
-    ModelSource,
-    fetch_description,
-    fetch_model,
-    find_model,
-    read_json,
-)
+from rl_train_slime.models.source import HUB_ID, ModelSource, fetch_description, fetch_model, find_model, read_json
 from rl_train_slime.models.tensor_files import total_bytes
 from rl_train_slime.progress import byte_progress
 
 SETTING = "--origin-hf-dir"
 SHARD_BYTES = 5 * 10**9
 IN_HUB_CACHE = re.compile(r"/models--([^/]+)/snapshots/([^/]+)/?$")
-# A config or a tokenizer can name code beside it.
-COPIED = (*DESCRIPTION_FILES, "*.py")
-# These describe other weights, or a run. config.json is written last.
-NOT_COPIED = ("*.index.json", ADAPTER_CONFIG, "trainer_state.json", CONFIG)
 
 
 def export_model(
@@ -55,44 +45,81 @@ def export_model(
     """Returns a line that says what was written."""
     saved = saved_weights(path)
     Target.checked(folder, CONFIG, force, [saved])  # Rather than after a download.
-    source, origin = _read(saved, origin_name)
-    if vocabulary not in (None, origin.config.get("vocab_size")):
-        raise UserError(f"--vocab-size is {vocabulary}, but config.json has {origin.config.get('vocab_size')}.")
-    if origin.lacks_tokenizer():
+    outer = _model_folder_around(saved, path)
+    source, origin, description = _read(saved, outer, origin_name)
+    if vocabulary not in (None, description.config.get("vocab_size")):
+        raise UserError(f"--vocab-size is {vocabulary}, but config.json has {description.config.get('vocab_size')}.")
+    if not description.has_tokenizer():
         print(f"Warning: {origin.location} has no tokenizer, so {folder} will have none.", file=sys.stderr)
-    origin_folder, size = Path(origin.location), total_bytes(source.tensors)
-    files = _files_to_copy(origin_folder)
-    target = Target.checked(folder, CONFIG, force, [saved, origin_folder])
+    size = total_bytes(source.tensors)
+    target = Target.checked(folder, CONFIG, force, [saved, outer or saved, Path(origin.location)])
     with target.staged() as staged:
-        target.require_space(size + sum((origin_folder / file).stat().st_size for file in files))
+        target.require_space(size + description.size())
         with byte_progress("Exporting", size) as advance:
             shards = write_shards(staged, source, shard_bytes or SHARD_BYTES, advance)
-        for file in files:
-            (staged / file).parent.mkdir(exist_ok=True)
-            shutil.copyfile(origin_folder / file, staged / file)
+        description.write_files(staged)
         sync(staged)
         if verify:
             comparison.verify(source, Safetensors(staged, shards))
-        write_json(staged / CONFIG, _config(origin, source))
+        write_json(staged / CONFIG, _with_dtype(description.config, source))
     done = "Exported and verified" if verify else "Exported"
-    return f"{done} {saved} ({size / 1e9:.3g} GB) in {folder}, with the config and tokenizer of {origin.name}"
+    how = "merged into" if isinstance(source, MergedWeights) else "with the config and tokenizer of"
+    return f"{done} {saved} ({size / 1e9:.3g} GB) in {folder}, {how} {origin.name}"
 
 
-def _read(saved: Path, origin_name: str | None) -> tuple[Source, ModelSource]:
-    """The weights, and the model whose config and tokenizer go with them."""
+def _read(saved: Path, outer: Path | None, origin_name: str | None) -> tuple[Source, ModelSource, Description]:
+    """The weights, the model that they come from, and the files that go with them."""
     if (saved / METADATA).exists():
         checkpoint = DistCheckpoint(saved)
         origin = _origin(origin_name, checkpoint.arguments.get("hf_checkpoint"), fetch_description)
-        return DistWeights(checkpoint, read_architecture(origin.config, origin.name), origin.name), origin
+        weights = DistWeights(checkpoint, read_architecture(origin.config, origin.name), origin.name)
+        return weights, origin, Description.of(origin)
     if (saved / ADAPTER_CONFIG).exists():
         config = read_json(saved / ADAPTER_CONFIG)
-        origin = _origin(origin_name, config.get("base_model_name_or_path"), fetch_model, config.get("revision"))
-        return MergedWeights(saved, config, whole_weights(origin)), origin
+        base = _base_of(saved, config, outer, origin_name)
+        description = Description.of(base).overridden_by([outer, saved] if outer else [saved])
+        return MergedWeights(saved, config, replace(base, config=description.config)), base, description
     if origin_name:
         print(f"{SETTING} is not used, since {saved} has a config and tokenizer of its own.", file=sys.stderr)
     whole = find_model(str(saved.absolute()), "--input-dir")
     # Training turns the cache off, which would slow all generation.
-    return whole_weights(whole), ModelSource(whole.name, whole.config | {"use_cache": True}, whole.folder)
+    return whole_weights(whole), whole, Description.of(replace(whole, config=whole.config | {"use_cache": True}))
+
+
+def _model_folder_around(saved: Path, given: Path) -> Path | None:
+    """The nearest folder with a config.json, from `saved` up to the one that the user gave, or to verl's model."""
+    saved, given = saved.absolute(), given.absolute()
+    top = given.parent if given.name == VERL_ADAPTER else given
+    folders = (each for each in (saved, *saved.parents) if each.is_relative_to(top))
+    return next((each for each in folders if (each / CONFIG).exists()), None)
+
+
+def _base_of(adapter: Path, config: Mapping[str, Any], outer: Path | None, given: str | None) -> ModelSource:
+    """The model to merge into. Weights that are stored with an adapter may be its base, or include it already."""
+    recorded = config.get("base_model_name_or_path")
+    if given or not (outer and any(outer.glob("model*.safetensors*"))):
+        return _origin(given, recorded, fetch_model, config.get("revision"))
+    stored, known = find_model(str(outer), "--input-dir"), _on_this_machine(recorded)
+    if known and comparison.are_alike(Safetensors.of(stored), Safetensors.of(known)):
+        return known
+    if not known and adapter.absolute().name == VERL_ADAPTER:
+        return stored
+    doubt = f"differ from those of its base, {recorded}" if known else "cannot be compared with its base here"
+    raise UserError(
+        f"The weights in {outer} may already include the adapter in {adapter}: they {doubt}. To merge it, name its "
+        f"base with {SETTING}, which may be that folder. To export the weights as they are, move the adapter out."
+    )
+
+
+def _on_this_machine(name: object) -> ModelSource | None:
+    """The model, if all its weights are here without a download."""
+    from huggingface_hub import try_to_load_from_cache
+
+    with contextlib.suppress(UserError, ValueError):
+        name, _ = _where_now(name, None)
+        if Path(name).is_dir() or isinstance(try_to_load_from_cache(name, CONFIG), str):
+            return None if (model := find_model(name)).missing_weights() else model
+    return None
 
 
 def _origin(
@@ -122,15 +149,10 @@ def _where_now(recorded: object, revision: object) -> tuple[str, object]:
     raise UserError(f"The model that training started from {whereabouts}. Name it with {SETTING}.")
 
 
-def _files_to_copy(folder: Path) -> list[Path]:
-    files = {file.relative_to(folder) for pattern in COPIED for file in folder.glob(pattern)}
-    return sorted(file for file in files if (folder / file).is_file() and not any(map(file.match, NOT_COPIED)))
-
-
-def _config(origin: ModelSource, source: Source) -> dict[str, Any]:
-    """The origin's, but with the type of these weights, since loaders cast to the type that it names."""
+def _with_dtype(config: dict[str, Any], source: Source) -> dict[str, Any]:
+    """The config with the type of these weights, since loaders cast to the type that it names."""
     sizes: Counter[str] = Counter()
     for tensor in source.tensors.values():
         sizes[tensor.dtype] += tensor.nbytes
     dtype = next((TORCH_DTYPES[name] for name, _ in sizes.most_common() if name in TORCH_DTYPES), None)
-    return origin.config | {key: dtype for key in ("dtype", "torch_dtype") if dtype and key in origin.config}
+    return config | {key: dtype for key in ("dtype", "torch_dtype") if dtype and key in config}

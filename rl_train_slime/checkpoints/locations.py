@@ -1,14 +1,21 @@
 """Find the saved step that a path stands for."""
 
+import os
+import shlex
 from pathlib import Path
 
-from rl_train_slime.errors import UserError
+from rl_train_slime.errors import UserError, some_of
+from rl_train_slime.models.source import read_json
 from rl_train_slime.runs import RunDir
 
 TRACKER = "latest_checkpointed_iteration.txt"
 RELEASE = "release"
 METADATA = ".metadata"
 ADAPTER_CONFIG = "adapter_config.json"
+# verl saves the untrained weights as the model, and all that was learnt in this folder inside it.
+VERL_ADAPTER = "lora_adapter"
+ADAPTER_FILES = (ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin")
+ADAPTER_DEPTH = 3
 # As TRL names them. The ES engine does the same.
 SAVE_PREFIX, STATE_FILE = "checkpoint-", "trainer_state.json"
 
@@ -46,7 +53,20 @@ def latest_local_save(root: Path) -> int:
 
 
 def saved_weights(path: Path) -> Path:
-    """One step's folder, of any engine, given that folder, a checkpoint root or a run directory."""
+    """One step's folder, of any engine, given that folder, a checkpoint root or a run directory.
+
+    For a model with an adapter inside, it is the adapter's folder.
+    """
+    step = _saved_step(path)
+    if (step / METADATA).exists() or not (adapters := adapters_in(step)):
+        return step
+    if len(adapters) > 1:
+        raise UserError(f"{step} holds several adapters: {some_of(map(str, adapters))}. Give --input-dir one of them.")
+    _require_scale(adapters[0] / ADAPTER_CONFIG)
+    return adapters[0]
+
+
+def _saved_step(path: Path) -> Path:
     if not path.is_dir():
         raise UserError(f"--input-dir {path} is not a folder.")
     run = RunDir(path)
@@ -61,9 +81,37 @@ def saved_weights(path: Path) -> Path:
         return root / f"{SAVE_PREFIX}{step}"
     if (path / METADATA).exists() or any(path.glob("*.distcp")):
         return _require_whole(path)
-    if (path / ADAPTER_CONFIG).exists() or (path / "config.json").exists():
+    if any((path / name).exists() for name in (ADAPTER_CONFIG, VERL_ADAPTER, "config.json")):
         return path
     raise UserError(
         f"{root} holds no finished checkpoint: it has no {TRACKER}, {METADATA} or saved model. "
         "--input-dir takes a run directory, its checkpoints folder, or one step's folder."
     )
+
+
+def adapters_in(folder: Path, depth: int = ADAPTER_DEPTH) -> list[Path]:
+    """The folder if it has an adapter's files, or else those inside it that do, other than our runs."""
+    if any(file for pattern in ADAPTER_FILES for file in folder.glob(pattern)):
+        return [folder]
+    inner = sorted(folder.glob("[!.]*/")) if depth else []
+    inner = [each for each in inner if not os.path.exists(RunDir(each).recipe_file)]  # noqa: PTH110 (never raises)
+    return [found for each in inner for found in adapters_in(each, depth - 1)]
+
+
+def _require_scale(file: Path) -> None:
+    if read_json(file, "An adapter cannot be applied without it.").get("lora_alpha") == 0:
+        raise UserError(
+            f"{file} has lora_alpha 0, as verl's model merger writes it, so the adapter would change nothing. "
+            "Set it there to the value that training used."
+        )
+
+
+def unmerged_adapter_problems(folder: Path | None) -> list[str]:
+    """Object to an adapter in a model's folder, for a command that reads only the model's own weights."""
+    if not (folder and (adapters := adapters_in(folder))):
+        return []
+    export = shlex.join(["rl-train", "export", "--input-dir", str(folder), "--output-dir", "MODEL"])
+    return [
+        f"The model's weights would be used without the adapter in {some_of(map(str, adapters))}. Run `{export}` "
+        "and use MODEL, or move the adapter out if you do not want it added."
+    ]

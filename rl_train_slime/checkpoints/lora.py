@@ -10,19 +10,28 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rl_train_slime.checkpoints.blocks import Block, as_float32
+from rl_train_slime.checkpoints.completeness import whole_weights
 from rl_train_slime.checkpoints.hugging_face import Safetensors
+from rl_train_slime.checkpoints.layout import OUTPUT
 from rl_train_slime.checkpoints.locations import ADAPTER_CONFIG
 from rl_train_slime.errors import UserError, refuse_if_any, some_of
+from rl_train_slime.models.source import ModelSource
 from rl_train_slime.models.tensor_files import FLOAT_BYTES, Tensor
 
 ADAPTER_FILE = "adapter_model.safetensors"
 LARGEST_SETTING = 10**9
 FACTOR_NAME = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
-# With any of these, the merged weight is not the base's plus one scaled product.
-UNSUPPORTED = (
-    *("use_dora", "use_qalora", "rank_pattern", "alpha_pattern", "layer_replication", "target_parameters"),
-    "alora_invocation_tokens",
-)
+# Any other setting that is on, such as use_dora or alpha_pattern, may make the merged weight something else than the
+# base's plus one scaled product. peft adds such settings in most releases, so these are the ones known not to.
+PLAIN_SETTINGS = {
+    *("peft_type", "peft_version", "task_type", "auto_mapping", "base_model_name_or_path", "revision"),
+    *("r", "lora_alpha", "use_rslora", "fan_in_fan_out", "bias", "init_lora_weights", "eva_config"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "ensure_weight_tying"),
+    *("lora_dropout", "inference_mode", "runtime_config", "megatron_core", "qalora_group_size", "merge_weights"),
+    *("loraplus_lr_ratio", "lorap_lr_ratio", "lorap_emb_lr", "lora_dtype"),
+}
+# These store their layers' weights transposed. peft too goes by the layer, whatever fan_in_fan_out says.
+CONV1D_MODELS = ("gpt2", "openai-gpt")
 # Others, such as PiSSA, also change the base's weights.
 PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal")
 
@@ -30,35 +39,59 @@ PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal")
 class MergedWeights:
     """In fp32, as the local engine trains: bf16 would round a short run's whole change away."""
 
-    def __init__(self, folder: Path, config: Mapping[str, Any], base: Safetensors) -> None:
-        self._base, self._adapter = base, Safetensors(folder, [ADAPTER_FILE])
+    def __init__(self, folder: Path, config: Mapping[str, Any], base: ModelSource) -> None:
+        if not (folder / ADAPTER_FILE).exists():
+            raise UserError(f"{folder} has no {ADAPTER_FILE}. If it has a .bin file, save it again with peft.")
+        self._base, self._adapter = whole_weights(base), Safetensors(folder, [ADAPTER_FILE])
         self._rank, self._scale = _rank_and_scale(config, folder / ADAPTER_CONFIG)
-        self._transposed = bool(config.get("fan_in_fan_out"))
-        matches = {name: FACTOR_NAME.fullmatch(name) for name in self._adapter.tensors}
-        self._modules = {self._base_name(match[1]): match[1] for match in matches.values() if match}
-        options = [option for option in UNSUPPORTED if config.get(option)]
-        if (start := config.get("init_lora_weights")) not in PLAIN_STARTS:
-            options.append(f"init_lora_weights={start}")
-        faults = {
-            "Beyond plain LoRA": options,
-            "Not LoRA factors, and would be dropped": [name for name, match in matches.items() if not match],
-            "Not in the base's files": [module for name, module in self._modules.items() if name not in base.tensors],
-            "Missing a factor, or of another shape than the base's weight": [
-                module
-                for name, module in self._modules.items()
-                if name in base.tensors and not self._fits(name, module)
-            ],
-        }
-        problems = [f"{fault}: {some_of(names)}." for fault, names in faults.items() if names]
+        # Of a model that brings its own code, only the adapter can say.
+        is_said_to_be = "auto_map" in base.config and bool(config.get("fan_in_fan_out"))
+        self._transposed = base.config.get("model_type") in CONV1D_MODELS or is_said_to_be
+        matches = filter(None, map(FACTOR_NAME.fullmatch, self._adapter.tensors))
+        self._modules = {self._base_name(match[1]): match[1] for match in matches}
         refuse_if_any(
-            f"The adapter in {folder} cannot be merged into {base.folder}. If that is its base, use peft's "
+            f"The adapter in {folder} cannot be merged into {base.location}. If that is its base, use peft's "
             "merge_and_unload.",
-            problems if matches else ["It has no tensors."],
+            self._problems(config, base) if self._adapter.tensors else ["It has no tensors."],
         )
+        self._require_training()
         self.tensors = {
             name: Tensor.of_floats("F32", tensor.shape) if tensor.dtype in FLOAT_BYTES else tensor
-            for name, tensor in base.tensors.items()
+            for name, tensor in self._base.tensors.items()
         }
+
+    def _problems(self, config: Mapping[str, Any], base: ModelSource) -> list[str]:
+        settings = [name for name, value in config.items() if value and name not in PLAIN_SETTINGS]
+        if (start := config.get("init_lora_weights")) not in PLAIN_STARTS:
+            settings.append(f"init_lora_weights={start}")
+        if config.get("bias") not in (None, "none") and any(name.endswith(".bias") for name in self._base.tensors):
+            settings.append(f"bias={config['bias']}")
+        found = {name: module for name, module in self._modules.items() if name in self._base.tensors}
+        is_tied = base.config.get("tie_word_embeddings", True)
+        faults = {
+            "Beyond plain LoRA": settings,
+            "Not LoRA factors, and would be dropped": [
+                name for name in self._adapter.tensors if not FACTOR_NAME.fullmatch(name)
+            ],
+            "Not in the base's files": [module for name, module in self._modules.items() if name not in found],
+            "Missing a factor, or of another shape than the base's weight": [
+                module for name, module in found.items() if not self._fits(name, module)
+            ],
+            "Tied to the embeddings, which the adapter leaves as they are": [
+                module for name, module in found.items() if is_tied and name == OUTPUT
+            ],
+        }
+        return [f"{fault}: {some_of(names)}." for fault, names in faults.items() if names]
+
+    def _require_training(self) -> None:
+        folder = self._adapter.folder
+        if broken := [name for name in self._adapter.tensors if not np.isfinite(self._read_whole(name)).all()]:
+            raise UserError(f"{folder} has NaN or infinity in {some_of(broken)}. Export an earlier checkpoint.")
+        if not any(down.any() and up.any() for down, up in map(self._factors, self._modules.values())):
+            raise UserError(
+                f"The adapter in {folder} changes nothing: each layer has a factor that is all zeros, as before "
+                "training. Export a checkpoint that has learnt something, or use the base model."
+            )
 
     def _base_name(self, module: str) -> str:
         """Some files, such as GPT-2's, leave out the name of the model's body."""

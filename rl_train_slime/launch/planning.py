@@ -5,6 +5,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Sequence
 
+from rl_train_slime.checkpoints.locations import unmerged_adapter_problems
 from rl_train_slime.checkpoints.mending import find_usable_model, flaws_of
 from rl_train_slime.engines.plan import Plan
 from rl_train_slime.engines.saves import Save, last_whole
@@ -90,6 +91,8 @@ def saved_step(recipe: Recipe) -> int:
 def plan_problems(recipe: Recipe, model: ModelSource, *, parser_python: str | None = None) -> list[str]:
     """`parser_python` is an interpreter in which to ask slime's own parser, rather than the recorded table."""
     problems = reward_server.problems(recipe)
+    if (unmerged := unmerged_adapter_problems(model.folder)) and not saved_step(recipe):
+        problems += unmerged
     if recipe.answers_per_step % recipe.train.optimizer_steps:
         problems.append(
             f"train.optimizer_steps ({recipe.train.optimizer_steps}) must divide a step's {recipe.answers_per_step} "

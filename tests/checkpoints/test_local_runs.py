@@ -3,31 +3,13 @@
 import json
 import shutil
 
-import peft
 import pytest
-import torch
-import transformers
 from safetensors.torch import load_file, save_file
-from tiny_models import CONFIGS, assert_same_weights, edited_copy, export, make_model
+from tiny_models import CONFIGS, assert_same_weights, edited_copy, export, logits, make_model, save_adapter
 
 from rl_train_slime.errors import UserError
 
-TOKENS = torch.arange(3, 40)[None]
 GPT2 = {"model_type": "gpt2", "n_layer": 2, "n_embd": 32, "n_head": 2, "vocab_size": 250}
-
-
-def load(folder, **options):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
-
-
-def save_adapter(base, folder, **options):
-    torch.manual_seed(1)
-    settings = peft.LoraConfig(
-        r=4, lora_alpha=12, target_modules="all-linear", **{"init_lora_weights": False} | options
-    )
-    model = peft.get_peft_model(load(base, dtype=torch.float32), settings).eval()
-    model.save_pretrained(folder)
-    return model
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
@@ -41,11 +23,11 @@ def save_adapter(base, folder, **options):
 )
 def test_a_merged_model_computes_what_peft_does(config, dtype, options, tmp_path, small_pieces):
     base = make_model(tmp_path / "base", config, dtype)
-    expected = save_adapter(base, tmp_path / "adapter", **options)(TOKENS).logits
+    expected = logits(save_adapter(base, tmp_path / "adapter", **options))
     merged = export(tmp_path / "adapter", tmp_path / "out", verify=True)
     assert not list(merged.glob("adapter*"))
-    assert (load(merged)(TOKENS).logits - expected).abs().max() < 1e-4
-    assert (load(base)(TOKENS).logits - expected).abs().max() > 0.1
+    assert (logits(merged) - expected).abs().max() < 1e-4
+    assert (logits(base) - expected).abs().max() > 0.1
 
 
 @pytest.mark.parametrize(
@@ -54,10 +36,17 @@ def test_a_merged_model_computes_what_peft_does(config, dtype, options, tmp_path
         ({"use_dora": True}, "use_dora"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights=pissa"),
         ({"alpha_pattern": {"q_proj": 1}}, "alpha_pattern"),
+        ({"rank_pattern": {"q_proj": 2}}, "rank_pattern"),
         ({"bias": "all"}, "dropped"),
+        ({"lora_bias": True}, "dropped"),
+        ({"modules_to_save": ["lm_head"]}, "dropped"),
+        ({"trainable_token_indices": [3]}, "dropped"),
+        ({"target_modules": ["q_proj", "embed_tokens"]}, "dropped"),
+        ({"init_lora_weights": True}, "changes nothing"),
     ],
 )
-def test_an_adapter_that_is_more_than_lora_is_refused(models, tmp_path, options, message):
+@pytest.mark.filterwarnings("ignore:::peft")
+def test_an_adapter_that_is_untrained_or_more_than_lora_is_refused(models, tmp_path, options, message):
     save_adapter(models["qwen2"], tmp_path / "adapter", **options)
     with pytest.raises(UserError, match=message):
         export(tmp_path / "adapter", tmp_path / "out")
