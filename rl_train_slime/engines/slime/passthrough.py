@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 
 from rl_train_slime.engines.slime.flag_table import Flag, FlagTable
+from rl_train_slime.engines.slime.flag_values import value_problem
 from rl_train_slime.engines.slime.flags import MODEL_CONFIG
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.recipes.schema import FlagValue
+from rl_train_slime.runs import RunDir
 
 TRAPS = {
     "micro-batch-size": "slime ignores it while batches are packed by tokens. Set parallel.tokens_per_gpu.",
@@ -32,7 +34,7 @@ TRAPS = {
 def merge(ours: Mapping[str, Flag], recipe: Recipe, table: FlagTable) -> tuple[dict[str, FlagValue], list[str]]:
     """The flags to pass, and what is wrong with the user's."""
     merged = {name: flag.value for name, flag in ours.items()}
-    problems = []
+    problems, passed = [], []
     for given, value in recipe.slime.items():
         spellings = table[given].names if given in table else [given]
         name = next((spelling for spelling in spellings if spelling in ours or spelling in TRAPS), given)
@@ -41,9 +43,20 @@ def merge(ours: Mapping[str, Flag], recipe: Recipe, table: FlagTable) -> tuple[d
         else:
             merged.pop(name, None)
             merged[given] = value
+            passed.append(given)
+    problems += _value_problems(passed, merged, recipe, table)
     # A false flag that slime does not know stays, so that the misspelling is reported.
     unknown = recipe.slime.keys() - table.keys()
     return {name: value for name, value in merged.items() if value is not False or name in unknown}, problems
+
+
+def _value_problems(names: list[str], flags: Mapping[str, FlagValue], recipe: Recipe, table: FlagTable) -> list[str]:
+    """Check the named flags' values, except those that a resumed run has been training with."""
+    run = RunDir(recipe.run_dir)
+    stored = run.read_recipe().slime if flags.get("load") and run.recipe_file.exists() else {}
+    new = [name for name in names if name in table and stored.get(name) != flags[name]]
+    problems = {name: value_problem(name, flags, table[name]) for name in new}
+    return [f"slime.{name} is refused: {problem}" for name, problem in problems.items() if problem]
 
 
 def _objection(name: str, value: FlagValue, ours: Flag | None, recipe: Recipe) -> str | None:

@@ -6,6 +6,7 @@ from support import GLM4, LLAMA3_ROPE, QWEN3, SMALL_LLAMA, flags_of, write_megat
 from rl_train_slime.errors import UserError
 from rl_train_slime.launch.planning import dry_run
 from rl_train_slime.recipes import load_recipe
+from rl_train_slime.runs import RunDir
 
 SHARED_SETTINGS = """advantage-estimator=grpo eps-clip=0.2 eps-clip-high=0.28 entropy-coef=0.0 rollout-temperature=0.8
 rollout-shuffle= apply-chat-template= balance-data= sequence-parallel= recompute-granularity=full optimizer=adam
@@ -143,7 +144,7 @@ def test_flags_pass_through_and_defaults_give_way():
     )
     assert passed["rollout-stop"] == "a b c"
     assert "balance-data" not in passed
-    assert "--min-lr=-1e-9" in plan("slime.min-lr=-1e-9").argv
+    assert "--rollout-top-k=-1" in plan("slime.rollout-top-k=-1").argv
 
 
 def test_the_printed_plan_keeps_users_text_as_text():
@@ -178,6 +179,48 @@ def test_the_printed_plan_keeps_users_text_as_text():
 def test_a_launch_that_cannot_work_is_refused(overrides, message):
     with pytest.raises(UserError, match=message):
         plan(*overrides)
+
+
+SENSELESS_VALUES = """eval-temperature=-0.5 eval-temperature=nan eval-temperature=inf eval-temperature=1e999
+rollout-top-p=0 rollout-top-p=1.5 rollout-top-k=0 eval-top-k=-2 eval-max-prompt-len=0 rollout-max-context-len=-1
+clip-grad=-1 kl-coef=-0.1 min-lr=-1e-9 adam-eps=0 hidden-dropout=1 lr-warmup-fraction=1.5 lr-warmup-iters=-3 gamma=1.01
+eps-clip-c=1 tis-clip=0 ref-update-interval=0 update-weights-interval=0 recompute-num-layers=0 log-probs-chunk-size=-2
+optimizer-offload-fraction=80 sglang-server-concurrency=0 sglang-router-port=70000 distributed-timeout-minutes=0
+sglang-dp-size=0 sglang-data-parallel-size=0 rollout-stop-token-ids=[5,-1] sglang-context-length=-1
+sglang-context-length=0k sglang-max-total-tokens=1.5 apply-chat-template-kwargs=enable_thinking attention-backend=fast
+min-lr=1e-5 over-sampling-batch-size=7 tis-clip-low=2 rollout-stop-token-ids=[5,151552]""".split()  # noqa: SIM905
+EDGE_VALUES = """eval-temperature=0 rollout-top-p=1 rollout-top-k=1 eval-top-k=-1 clip-grad=0 kl-coef=0 min-lr=1e-6
+hidden-dropout=0 gamma=1 eps-clip-c=3 sglang-chunked-prefill-size=-1 sglang-context-length=25.6k
+sglang-max-total-tokens=32Ki over-sampling-batch-size=8 rollout-stop-token-ids=[0,151551]""".split()  # noqa: SIM905
+
+
+@pytest.mark.parametrize("setting", SENSELESS_VALUES)
+def test_a_value_out_of_range_is_refused(setting):
+    with pytest.raises(UserError, match=rf"slime\.{setting.partition('=')[0]} is refused: .* must be"):
+        plan(f"slime.{setting}")
+
+
+def test_values_at_the_edge_of_their_range_pass():
+    wanted = dict(setting.split("=") for setting in EDGE_VALUES) | {"rollout-stop-token-ids": "0 151551"}
+    command = " ".join(plan(*(f"slime.{setting}" for setting in EDGE_VALUES)).argv).replace("=", " ") + " "
+    assert [name for name, value in wanted.items() if f" --{name} {value} " not in command] == []
+
+
+def test_a_password_in_a_flags_url_is_refused_unseen():
+    with pytest.raises(UserError, match="holds a password") as refusal:
+        plan("slime.router-redis-url=redis://:hunter2@localhost")
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_a_run_resumes_with_a_value_that_a_new_one_is_refused(tmp_path):
+    settings = ["run.dir=r", "slime.clip-grad=-1"]
+    RunDir(tmp_path / "r").write_recipe(load_recipe("glm4-kodcode", settings))
+    with pytest.raises(UserError, match="must be 0 or more"):
+        plan(*settings)
+    write_megatron_checkpoint(tmp_path / "r/checkpoints", 4)
+    assert "--clip-grad=-1" in plan(*settings).argv
+    with pytest.raises(UserError, match="must be above 0"):
+        plan(*settings, "slime.sglang-server-concurrency=0")
 
 
 class TestTraps:
