@@ -24,7 +24,7 @@ _SEEDS = 1 << 31  # What every server takes.
 
 class FromFile:
     def __init__(self, path: Path, options: Options, problems: Problems) -> None:
-        samples, digest, unsure, self._notes = read_samples(path, problems)
+        samples, digest, unsure, self._notes = read_samples(path, problems, options.reward or problems.benchmark.reward)
         if options.learns_from_replies:
             samples = with_unfinished_thoughts(samples, unsure)
         order = {name: position for position, name in enumerate(problems.tasks)}

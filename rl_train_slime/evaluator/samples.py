@@ -15,6 +15,8 @@ from rl_train_slime.errors import UserError
 from rl_train_slime.evaluator.benchmarks.contract import Task
 from rl_train_slime.evaluator.problems import Problems, digest_of
 from rl_train_slime.evaluator.thinking import unfinished_thoughts, within_thought
+from rl_train_slime.rewards.answers import ANSWER_REWARDS
+from rl_train_slime.rewards.catalogue import JUDGED_REWARD
 from rl_train_slime.rewards.extraction import END_OF_THINKING, code_blocks, without_stop_tokens
 from rl_train_slime.rewards.prefill import CLOSED_THOUGHT, OPEN_THOUGHT, Prefill, prefill_of
 from rl_train_slime.rewards.remote.chat_client import STOPPED
@@ -76,8 +78,8 @@ def with_unfinished_thoughts(samples: Sequence[Sample], unsure: Container[Key] =
     return marked
 
 
-def read_samples(path: Path, problems: Problems) -> GivenSamples:
-    reader = _Reader(problems)
+def read_samples(path: Path, problems: Problems, reward: str | None) -> GivenSamples:
+    reader = _Reader(problems, all_are_replies=reward in (*ANSWER_REWARDS, JUDGED_REWARD))
     samples = [sample for row in parse_table(path, (*_ID_COLUMNS, *_ANSWER_COLUMNS), reader.read) for sample in row]
     if not samples:
         raise UserError(f"{path} answers none of the chosen problems. Check --since, --until and --limit.")
@@ -90,8 +92,8 @@ def read_samples(path: Path, problems: Problems) -> GivenSamples:
 
 
 class _Reader:
-    def __init__(self, problems: Problems) -> None:
-        self._problems = problems
+    def __init__(self, problems: Problems, *, all_are_replies: bool) -> None:
+        self._problems, self._all_are_replies = problems, all_are_replies
         self._known = problems.tasks | problems.left_out
         self._spellings = _spellings(self._known.values())
         self._counts: Counter[str] = Counter()
@@ -117,6 +119,11 @@ class _Reader:
         self.digests += [digest_of([(name, getattr(each, name)) for name in _DIGESTED]) for each in samples]
         if _was_cut_off(record) is None and not _prefill(record).thought:
             self.unsure.update(each.key for each in samples)
+        if self._all_are_replies:
+            samples = [
+                each.model_copy(update={"solution": None, "response": each.response or each.solution or ""})
+                for each in samples
+            ]
         return [_as_meant(each, record) for each in samples]
 
     def _task_of(self, record: Record) -> Task:

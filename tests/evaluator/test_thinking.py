@@ -30,6 +30,7 @@ def graded(samples=None, prompt="Go on.", label="7", reward="gsm8k", **options):
         ([THOUGHT, CUT_OFF], ["model.thinking=false"], [True, True]),
         ([{"response": each, "prompt": f"{TURN}<think>\n"} for each in (DRAFT, THOUGHT)], [], [False, True]),
         ([{"response": DRAFT, "prompt": f"{TURN}<think>\n\n</think>\n\n"}, DRAFT], ["model.thinking=1"], [True, False]),
+        ([{"completion": THOUGHT}, {"completion": DRAFT, "truncated": True}], [], [True, False]),
         ([{"response": DRAFT, "reasoning_content": "Hm."}], ["model.thinking=true"], [True]),
     ],
 )
