@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 START_OF_CODE = (
-    r"(?:(?:async def|def|class|import|return) |from \S++ import |print\(|\w++(?:, \w++)*+ = |@\w|\#\ |\"\"\")"
+    r"(?:(?:async def|def|class|import|return) |from \S++ import |print\(|\w++(?:, \w++)* = |@\w|\#\ |\"\"\")"
 )
 """A pattern for how a line of Python may start, and a sentence does not."""
 _PYTHON = frozenset({"python", "python3", "py", "py3"})
@@ -19,14 +19,14 @@ _TAG = re.compile("</?(?:think|reasoning|answer)>")
 # Each choice starts with a literal, which lets a search skip the text between them quickly.
 _MARK = re.compile(rf"`(?<!``)``++|~(?<![^\n]~)~~++(?=python)|<answer>(?=\s*+{START_OF_CODE})")
 _INFO = re.compile(r"[ \t]*+(?P<language>[\w+#-]*+)(?P<rest>[^`\n]*+)$", re.MULTILINE)
-_WHOLE_SPANS = re.compile(r"(?:[^`]++|`[^`]++`)*+")
+_WHOLE_SPANS = re.compile(r"(?:[^`]++|`[^`]++`)*")
 _LAST_FENCE_OF_LINE = re.compile(r"```[\w+#-]*+[ \t]*+(?:\n|\Z|</)")
 _START_OF_TOKEN = r"""(?=["'\\#\n`~<])"""  # Only for speed.
 _LONG_STRING = r'''
-    """(?:[^"\\]++|\\.?|"(?!""))*+(?:"""|\Z) | \'\'\'(?:[^'\\]++|\\.?|'(?!\'\'))*+(?:\'\'\'|\Z) |
+    """(?:[^"\\]++|\\.?|"(?!""))*(?:"""|\Z) | \'\'\'(?:[^'\\]++|\\.?|'(?!\'\'))*(?:\'\'\'|\Z) |
 '''
 _OTHER_TOKENS = r"""
-    "(?:[^"\\\n]++|\\.)*+" | '(?:[^'\\\n]++|\\.)*+' | \\["'\\] | \#[^\n]*+
+    "(?:[^"\\\n]++|\\.)*" | '(?:[^'\\\n]++|\\.)*' | \\["'\\] | \#[^\n]*+
   | (?P<indent>\n[ \t]*+)?(?P<fence>```++|~~~++)
     (?:(?=[ \t]*+(?:(?P<python>(?i:py(?:thon)?3?))[ \t]*+)?(?P<last>\n|\Z|</\w++>)))?
   | (?P<tag></think>|</reasoning>|</?answer>)(?!["'][),])  # From Python 3.12, an f-string may hold its own quotes.

@@ -12,11 +12,14 @@ _MENTION = re.compile(
     r"""
       (?<![`\w])(``?+)[^`\n]++\1(?![`\w])
     | (?<!\w)(?:[rf]?"[^"\n]*+"|'[^'\n]*+'|\u201c[^\u201c\u201d\n]*+\u201d)(?!\w)
-    | [`'"]<think> | \(</?think>\)
+    | [`'"]<think> | \(</?think>\) | \*\*</?think>\*\*
     # Within a sentence: after a word that ends no thought, or before one that starts no answer.
     | \b(?:an?|the|and|or|of|to|at|on|in|by|with|from|after|before|between|until|first|last|closing)
       \ </?think>(?=[.,;:)](?!\.)|\ [a-z])
-    | (?<=\w\ )(?:</?think>\ (?:tag|token|marker|block)s?\b|<think>\ ?(?:\.\.\.|\u2026)\ ?</think>)
+    | (?<=\w\ )(?:
+        </think>\ (?:and|or|is|tag|token|marker|block)s?\b
+      | <think>(?:\ ?(?:\.\.\.|\u2026)\ ?</think>|(?=[.,;:)]|\ [a-z]))
+    )
     """,
     re.VERBOSE | re.ASCII,
 )
@@ -27,7 +30,8 @@ def masked(text: str) -> str:
     if not _TAG.search(text):
         return text
     lines = text.replace("\r\n", " \n").replace("\r", "\n")
-    parts, position = [], 0
+    parts: list[str] = []
+    position = 0
     for block in find_blocks(lines):
         if block.is_closed:
             start, end = block.opening.end, block.end_of_code
@@ -55,9 +59,9 @@ def last_tagged(text: str, tag: str) -> str | None:
 
 def last_boxed(text: str) -> str | None:
     """What is within the last `\\boxed{}`. None if that one is never closed, as it supersedes any before it."""
-    if not (boxes := list(_BOX.finditer(text))):
+    if not (start := max((box.end() for box in _BOX.finditer(text)), default=0)):
         return None
-    start, depth = boxes[-1].end(), 1
+    depth = 1
     for brace in _BRACE.finditer(text, start):
         depth += {"{": 1, "}": -1}.get(brace[0], 0)
         if not depth:

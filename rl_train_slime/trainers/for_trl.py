@@ -43,8 +43,8 @@ class _RewardFunction:
         labels = self._labels(columns) if needs_label(self._settings.reward) else [""] * len(completions)
         # In a data set of several tasks, TRL's custom is None for the rows of another task.
         answers = {
-            index: self._answer(trainer, *row, label)
-            for index, (*row, label) in enumerate(zip(prompts, completions, token_ids, labels, strict=True))
+            index: self._with_tags(make_answer(prompt, completion, label), prompt, token_ids[index], trainer)
+            for index, (prompt, completion, label) in enumerate(zip(prompts, completions, labels, strict=True))
             if label is not None
         }
         verdicts = dict(zip(answers, grade(self._settings, list(answers.values())), strict=True))
@@ -52,11 +52,12 @@ class _RewardFunction:
             self._log(list(verdicts.values()), log_metric)
         return [verdicts[index].reward if index in verdicts else None for index in range(len(completions))]
 
-    def _answer(self, trainer: Any, prompt: Any, completion: Any, token_ids: list[int] | None, label: Any) -> Answer:
+    def _with_tags(self, answer: Answer, prompt: Any, token_ids: list[int] | None, trainer: Any) -> Answer:
         """The answer, with the tags that the chat template wrote and those that TRL dropped when it decoded."""
-        answer = make_answer(prompt, completion, label)
         tokenizer = getattr(trainer, "processing_class", None) if self._tokenizer is None else self._tokenizer
-        if tokenizer is not None and token_ids is not None:
+        if tokenizer is None:
+            return answer
+        if token_ids is not None:
             decoded = tokenizer.decode(token_ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
             lost_a_tag = any(tag in decoded and tag not in answer.response for tag in ("<think>", END_OF_THINKING))
             # With tools, the ids also hold their results, so TRL's own text is the better one.
@@ -65,6 +66,7 @@ class _RewardFunction:
         if not isinstance(prompt, str) and getattr(tokenizer, "chat_template", None):
             options = getattr(trainer, "chat_template_kwargs", {})
             templated = tokenizer.apply_chat_template(prompt, tokenize=False, add_generation_prompt=True, **options)
+            # Otherwise a user's function keeps getting the plain text.
             if prefill_of(templated) != prefill_of(answer.prompt):
                 answer = replace(answer, prompt=templated)
         return answer

@@ -144,6 +144,7 @@ def test_strings_and_comments_may_hold_any_tag_or_fence(sources, start, language
         'For "hm</think> hi" it gives "hi".',
         "It drops all up to </think> and strips the rest.",
         "It finds the <think> tag, and every </think> marker.",
+        "It strips <think> sections, so **</think>** goes too.",
         "It removes <think>...</think> from a reply.",
         "\u4f7f\u7528`</think>`\u5206\u5272",
         fenced("<think>\nhm\n</think>\nhi", "text"),
