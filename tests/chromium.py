@@ -78,7 +78,7 @@ class Chromium:
             with contextlib.suppress(RuntimeError):  # The page is being replaced.
                 if found := self.value(expression):
                     return found
-            time.sleep(0.02)
+            time.sleep(0.05)
         raise AssertionError(f"never true: {expression}")
 
     def _load(self, method, **params):

@@ -4,6 +4,7 @@ import json
 import random
 import re
 import shutil
+from dataclasses import replace
 from html import unescape
 from statistics import fmean
 
@@ -26,10 +27,13 @@ VALUE = re.compile(r"(?:step ([\d,]+)|mean of steps ([\d,]+) to ([\d,]+)): ([-\d
 
 
 def write_run(folder, steps, template):
-    """Its last evaluation passes one problem more than its first, and saves them in another order."""
+    """It solves the first problem after step 0, and its last step saves the problems in reverse."""
     run, noise = RunDir(folder), random.Random(steps)
     run.write_recipe(load_recipe("quickstart", []))
-    rows = [{"step": step, "reward": None if step % 9 == 5 else noise.uniform(-1, 1)} for step in range(1, steps + 1)]
+    rows = [
+        {"step": step, "reward": None if step in (5, 995, 3990) else noise.uniform(-1, 1)}
+        for step in range(1, steps + 1)
+    ]
     if steps == LENGTHS["long"]:
         rows = [row | {"status/passed": (share := noise.random()), "status/failed": 1 - share} for row in rows]
     write_jsonl(run.metrics_file, rows)
@@ -38,7 +42,9 @@ def write_run(folder, steps, template):
         passes = [noise.random() < 0.5 for _ in range(200)]
         verdicts = [Verdict.of_score(passed) for passed in passes]
         if step not in [each.step for each in run.evaluations()]:
-            run.add_evaluation(evaluate(step, verdicts, range(200)))
+            # Without the figures that would add two charts to every redraw.
+            result = replace(evaluate(step, verdicts, range(200)), answered=None, pass_rate_when_answered=None)
+            run.add_evaluation(result)
         statuses = [Status.PASSED if PROBLEMS.index(text) < solved else Status.FAILED for text in problems]
         answers = [
             SavedAnswer(number, template.format(text), "x", 1, False, status == Status.PASSED, status, 0, 1, "")

@@ -41,7 +41,10 @@
   const shelvesOfSplit = () => report.shelves.filter((shelf) => shelf.split === split.value);
   const shelfOf = (pane) => shelvesOfSplit().find((shelf) => shelf.run === Number(pane.run.value));
   const runOf = (pane) => report.runs[pane.run.value];
-  const figure = (value, sign = "auto") => value.toLocaleString("en", { maximumSignificantDigits: 6, signDisplay: sign });
+  const DIGITS = { maximumSignificantDigits: 4, maximumFractionDigits: 0, roundingPriority: "morePrecision" };
+  // Rounded first, since sums of floats leave remainders such as 5e-17.
+  const figure = (value, signDisplay = "auto") =>
+    (Number(value.toFixed(13)) || 0).toLocaleString("en", { ...DIGITS, signDisplay });
   const spelt = (name) => name.replace("_", " ");
 
   function offerSteps(pane, wanted) {
@@ -87,9 +90,11 @@
       const length = Math.max(...sides.map((side) => side.length));
       return Array.from({ length }, (_, index) => sides.map((side) => side[index] ?? side.at(-1)));
     });
-    return rows
-      .filter((row) => row.some((group) => group?.matching.length))
-      .sort((one, other) => other.every(Boolean) - one.every(Boolean));
+    const matches = rows.filter((row) => row.some((group) => group?.matching.length));
+    // Problems that only one pane has come last, from each pane in turn.
+    const [left, right] = [1, 0].map((absent) => matches.filter((row) => !row[absent]));
+    const alone = (left.length > right.length ? left : right).flatMap((_, index) => [left[index], right[index]]);
+    return [...matches.filter((row) => row.every(Boolean)), ...alone.filter(Boolean)];
   }
 
   function answerView(answer, groupMean) {

@@ -63,12 +63,12 @@ addEventListener("hashchange", () => saveView({}));
   }
 
   // Each value names its own steps. Plotly fills in the fields of the point that is hovered over.
-  function withTooltips(points, { hoverformat = NUMBER_FORMAT, ticksuffix = "" }, separator) {
+  function withTooltips(points, { hoverformat = NUMBER_FORMAT, ticksuffix = "" }, withMeans) {
     const step = (field) => `%{customdata.${field}:,d}`;
     const value = (field) => `%{customdata.${field}:${hoverformat}}${ticksuffix}`;
     const single = `step ${step("step")}: ${value("value")}`;
     const binned = `mean of steps ${step("start")} to ${step("step")}: ${value("value")}`;
-    const mean = `${separator}mean of steps ${step("from")} to ${step("to")}: ${value("mean")}`;
+    const mean = withMeans ? `<br>mean of steps ${step("from")} to ${step("to")}: ${value("mean")}` : "";
     const tooltip = (point) =>
       (point.start === point.step ? single : binned) + (point.from < point.start || point.to > point.step ? mean : "");
     return { y: points.map((point) => point.mean), customdata: points, hovertemplate: points.map(tooltip) };
@@ -110,13 +110,13 @@ addEventListener("hashchange", () => saveView({}));
   }
 
   function dataOf(chart, traces) {
-    const separator = traces.filter((trace) => trace.smoothed).length > MOST_TWO_LINE_ROWS ? "; " : "<br>";
+    const withMeans = traces.filter((trace) => trace.smoothed).length <= MOST_TWO_LINE_ROWS;
     const named = new Set();
     return traces
       .sort((one, other) => ("name" in one.plotly) - ("name" in other.plotly)) // Backdrops go behind every line.
       .map((trace) => {
         const drawn = { ...trace.plotly };
-        if (trace.smoothed) Object.assign(drawn, withTooltips(smoothed(trace), chart.layout.yaxis ?? {}, separator));
+        if (trace.smoothed) Object.assign(drawn, withTooltips(smoothed(trace), chart.layout.yaxis ?? {}, withMeans));
         if (drawn.legendgroup) drawn.showlegend = !named.has(drawn.legendgroup);
         named.add(drawn.legendgroup);
         return drawn;
