@@ -5,6 +5,7 @@ from collections import deque
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.recipes.schema import DEFAULT_MAX_FAULT_RATE
 from rl_train_slime.rewards import GraderFault, Status, Verdict
+from rl_train_slime.rewards.label_faults import is_label_fault
 
 # Long, because one problem that the reward cannot handle fails a whole group of answers at once.
 WINDOW = 1000
@@ -17,7 +18,7 @@ class FaultTally:
 
     def __init__(self, limit: float = DEFAULT_MAX_FAULT_RATE, window: int = WINDOW) -> None:
         self._limit, self._window = limit, window
-        self._answers = 0
+        self._answers = self._faulty_labels_in_a_row = 0
         self._positions: deque[int] = deque()
 
     @classmethod
@@ -27,6 +28,11 @@ class FaultTally:
 
     def add(self, verdict: Verdict) -> None:
         """Raises GraderFault if this is one fault too many."""
+        if is_label_fault(verdict):
+            self._add_label_fault(verdict)
+            return
+        if verdict.status is not Status.NO_ANSWER:  # That one is given without a look at the label.
+            self._faulty_labels_in_a_row = 0
         self._answers += 1
         if verdict.status is not Status.ERROR:
             return
@@ -41,9 +47,19 @@ class FaultTally:
                 "Repair that, or raise the limit, and start the run again to resume from its last checkpoint."
             )
 
+    def _add_label_fault(self, verdict: Verdict) -> None:
+        """A resumed run keeps such rows, and the grader is well. Only a run with nothing else to learn from stops."""
+        self._faulty_labels_in_a_row += 1
+        if self._faulty_labels_in_a_row >= self._window and self._limit < 1:
+            raise GraderFault(
+                f"The run stops because the last {self._window} answers all had labels that no answer can pass. "
+                f"The latest cause: {verdict.detail}\nCheck the reward and the labels with rl-train data audit."
+            )
+
 
 def describe_faults(verdicts: list[Verdict]) -> str | None:
     causes = [verdict.detail for verdict in verdicts if verdict.status is Status.ERROR]
     if not causes:
         return None
-    return f"The grader failed on {len(causes)} of {len(verdicts)} answers, which are left out. One cause: {causes[0]}"
+    who = "Faulty labels allow no verdict" if sum(map(is_label_fault, verdicts)) == len(causes) else "The grader failed"
+    return f"{who} on {len(causes)} of {len(verdicts)} answers, which are left out. One cause: {causes[0]}"

@@ -1,7 +1,6 @@
 """The names that a label's tests expect from an answer, found as the grader finds them, with nothing run."""
 
 import ast
-import sys
 import typing
 import warnings
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from dataclasses import dataclass
 from rl_train_slime.rewards.harness.case_lists import looks_like_cases, read_cases
 from rl_train_slime.rewards.harness.label_forms import script_of, unwrapped
 from rl_train_slime.rewards.harness.lending import HOME_OF
-from rl_train_slime.rewards.harness.names import SOLUTION, Uses
+from rl_train_slime.rewards.harness.names import Uses
 from rl_train_slime.rewards.harness.needs import MODULE_ALIASES, UNIMPORTED_MODULES
 
 MAX_PARSED_CHARACTERS = 1 << 20
@@ -25,8 +24,6 @@ class Expectations:
     """Those of them that the answer is to define, where the others are libraries' that it is to import."""
     attributes: frozenset[str] = frozenset()
     """Every attribute that the tests use, of any object."""
-    packages: frozenset[str] = frozenset()
-    """What they import from outside the standard library, other than in a `try`."""
 
 
 def expectations_of(label: str, prompt: str) -> Expectations:
@@ -45,12 +42,4 @@ def expectations_of(label: str, prompt: str) -> Expectations:
     called = {node.func.id for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)}
     # A module cannot be called, so a function that the tests call may well be named `select` or `calendar`.
     own = (expected.wanted - _LIBRARIES) | (expected.wanted & called & (expected.under_test | UNIMPORTED_MODULES))
-    return Expectations(expected.wanted, own, attributes, _packages(nodes))
-
-
-def _packages(nodes: list[ast.AST]) -> frozenset[str]:
-    optional = {inner for node in nodes if isinstance(node, ast.Try) for inner in ast.walk(node)}
-    imports = [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom) and node not in optional]
-    modules = [alias.name for node in imports if isinstance(node, ast.Import) for alias in node.names]
-    modules += [node.module for node in imports if isinstance(node, ast.ImportFrom) and node.module and not node.level]
-    return frozenset(module.partition(".")[0] for module in modules) - sys.stdlib_module_names - {SOLUTION, "pytest"}
+    return Expectations(expected.wanted, own, attributes)

@@ -4,11 +4,14 @@ import hashlib
 import json
 from abc import ABC, abstractmethod
 from dataclasses import replace
+from functools import partial
 from typing import ClassVar
 
 from rl_train_slime.errors import UserError
-from rl_train_slime.rewards.contract import Answer, GraderFault, LastingFault, Status, Verdict, label_text
-from rl_train_slime.rewards.extraction import code_blocks, final_text
+from rl_train_slime.rewards.contract import Answer, GraderFault, Status, Verdict, label_text
+from rl_train_slime.rewards.extraction import blocks_in
+from rl_train_slime.rewards.harness.tally import TOO_COSTLY, WASM_LACKS
+from rl_train_slime.rewards.label_faults import LabelFault
 from rl_train_slime.rewards.once import Once
 from rl_train_slime.sandbox import WASM, Ending, Limits, Outcome, Sandbox, SandboxFault, check_backend
 
@@ -26,32 +29,47 @@ class UnitTests(ABC):
         self._limits = limits
         self._sandbox = Sandbox(f"rl_train_slime.rewards.harness.entries:{self.entry}", limits)
         self._verdicts: Once[Verdict] = Once(_REMEMBERED_VERDICTS)
+        self._label_faults: Once[str] = Once(_REMEMBERED_VERDICTS)
 
     @abstractmethod
     def value(self, verdict: Verdict) -> float:
         """The reward for an answer whose code was run."""
 
     def score(self, answer: Answer) -> Verdict:
-        blocks = code_blocks(final_text(answer.response))
+        blocks = blocks_in(answer)
         if not blocks:
             return Verdict(self.lowest(answer), Status.NO_ANSWER, detail="no complete block of Python code")
         return self.verdict_on(blocks, str(answer.prompt), label_text(answer))
 
     def verdict_on(self, blocks: list[str], prompt: str, label: str) -> Verdict:
+        """Raises LabelFault if the label lets no answer pass."""
         job = {"prompt": prompt, "blocks": blocks}
-        key = hashlib.sha256(json.dumps(job).encode() + label.encode(errors="surrogatepass")).digest()
-        return self._verdicts.get(key, lambda: self._run(job, label))
+        verdict = self._verdicts.get(_key(job, label), lambda: self._verdict(job, label))
+        if verdict.status == Status.ERROR:
+            raise LabelFault(verdict.detail)
+        return verdict
 
-    def _run(self, job: object, label: str) -> Verdict:
-        try:
-            outcome = self._sandbox.run_with_retry(job, label)
-        except SandboxFault as fault:
-            raise GraderFault(f"the sandbox failed: {fault}") from fault
-        match outcome.messages:
-            case [str(refusal)]:  # Otherwise a tally comes first, before any of the answer has run.
-                raise LastingFault(f"{refusal}. {WASM_REMEDY}")
+    def _verdict(self, job: object, label: str) -> Verdict:
+        outcome = self._run(job, label)
+        # An answer that shares the judge's process can rewrite the whole report, so only a job without one is believed.
+        fault = "" if _has_started(outcome) else self._label_faults.get(_key(None, label), partial(self._fault, label))
+        if fault:
+            return Verdict(None, Status.ERROR, detail=_encodable(fault))
         verdict = _read(outcome)
         return replace(verdict, reward=self.value(verdict))
+
+    def _fault(self, label: str) -> str:
+        outcome = self._run(None, label)
+        match outcome.messages:
+            case [str(fault)]:
+                return f"{fault}. {WASM_REMEDY}" if fault.startswith(WASM_LACKS) else fault
+        return "" if _has_started(outcome) else f"{TOO_COSTLY}: {outcome.detail}"
+
+    def _run(self, job: object, label: str) -> Outcome:
+        try:
+            return self._sandbox.run_with_retry(job, label)
+        except SandboxFault as fault:
+            raise GraderFault(f"the sandbox failed: {fault}") from fault
 
     def lowest(self, answer: Answer) -> float:
         return -1.0
@@ -60,6 +78,8 @@ class UnitTests(ABC):
         check_backend(self._limits)
         try:
             verdict = self.verdict_on([_TRIVIAL_CODE], "", self.trivial_label)
+        except LabelFault as fault:
+            verdict = Verdict.of_fault(fault)
         except GraderFault as fault:
             advice = "" if self._limits.backend == WASM else " Check that this Python has pytest and numpy."
             raise UserError(f"Tests cannot run here: {fault}.{advice}") from fault
@@ -102,6 +122,15 @@ class Stdio(UnitTests):
         return float(verdict.status == Status.PASSED)
 
 
+def _key(job: object, label: str) -> bytes:
+    return hashlib.sha256(json.dumps(job).encode() + label.encode(errors="surrogatepass")).digest()
+
+
+def _has_started(outcome: Outcome) -> bool:
+    """A first tally says that the label is prepared."""
+    return bool(outcome.messages) and isinstance(outcome.messages[0], dict)
+
+
 def _read(outcome: Outcome) -> Verdict:
     """The harness sends a tally at each stage. Passes count only if it lived to send the last one and return."""
     match outcome.messages[-1:]:
@@ -112,6 +141,9 @@ def _read(outcome: Outcome) -> Verdict:
     status = Status.PASSED if 0 < passed == total else Status.FAILED
     if outcome.ending != Ending.FINISHED:
         status, passed, detail = _STATUS_OF_ENDING[outcome.ending], 0, outcome.detail
-    detail = "; ".join(str(part) for part in (detail, note) if part)
-    # The answer's own words are in it, and half of a surrogate pair cannot be written to a log.
-    return Verdict(None, status, passed, total, detail.encode(errors="replace").decode())
+    return Verdict(None, status, passed, total, _encodable("; ".join(str(part) for part in (detail, note) if part)))
+
+
+def _encodable(detail: str) -> str:
+    """It quotes the answer or the label, and half of a surrogate pair cannot be written to a log."""
+    return detail.encode(errors="replace").decode()

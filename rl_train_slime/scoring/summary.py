@@ -5,6 +5,7 @@ from collections import Counter
 
 from rl_train_slime.rewards import Answer, Status, Verdict
 from rl_train_slime.rewards.catalogue import JUDGED_REWARD, MODEL_REWARD
+from rl_train_slime.rewards.label_faults import is_label_fault
 from rl_train_slime.rewards.mix import is_mix, parts_of
 from rl_train_slime.rewards.truthful.reward import ABSTAINED
 from rl_train_slime.scoring.causes import Causes
@@ -20,7 +21,7 @@ class Summary:
         self._causes = Causes()
         self._reward_sum = 0.0
         self._part_sums = dict.fromkeys(parts_of(reward), 0.0) if is_mix(reward) else {}
-        self._in_one_process = self._abstained = 0
+        self._in_one_process = self._abstained = self._label_faults = 0
         self._comparison = None
         if against:
             from rl_train_slime.scoring.comparison import Comparison  # numpy is slow to import.
@@ -40,6 +41,7 @@ class Summary:
             self._part_sums[part] += verdict.parts.get(part, 0)
         self._in_one_process += any(ONE_PROCESS in each.detail for each in (verdict, tested) if each)
         self._abstained += (verdict.status, verdict.detail) == (ABSTAINED.status, ABSTAINED.detail)
+        self._label_faults += is_label_fault(verdict)
         if verdict.status == Status.ERROR:
             self._causes.add(verdict.detail)
         if self._comparison and tested:
@@ -57,6 +59,8 @@ class Summary:
         ]
         if JUDGED_REWARD in parts_of(self._reward):
             lines.append(f"{'abstained':<14}{self._abstained:>10,}  {self._abstained / rows:6.1%}  (among no_answer)")
+        if self._label_faults:
+            lines.append(f"{'faulty labels':<14}{self._label_faults:>10,}  (among error; no answer can pass them)")
         if causes := self._causes.describe():
             lines += ["Rows in error have a null reward, and are left out of the mean. The commonest causes:", *causes]
         if self._comparison:

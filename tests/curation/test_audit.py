@@ -61,6 +61,8 @@ def audited(rows, reward="kodcode", **options):
                 (["missing_package"], problem("tests'", f"import absent_package\n{TEST}", "")),
                 (["missing_package"], problem("later", f"{TEST}\ndef test_more():\n    import absent_package", "")),
                 (["missing_package"], problem("skips", f"import pytest\npytest.importorskip('absent')\n{TEST}", "")),
+                (["missing_package"], problem("submodule", f"import json.absent\n{TEST}")),
+                (["shared_process"], problem("patches", TEST.replace("it()", "it(monkeypatch)"))),
                 ([], problem("optional", f"try: import absent_package\nexcept ImportError: pass\n{TEST}", "")),
                 (["not_collected"], problem("fixture", TEST.replace("it()", "it(absent)"), "")),
                 (["reference_fails"], problem("misnamed", f"from solution import double\n{TEST}", "def other(): pass")),
@@ -101,7 +103,12 @@ def test_each_row_gets_its_own_fault_and_no_other(reward, expected):
     rows = [row for _, row in expected]
     audited(rows, reward, clean=Path("clean.jsonl"), repeats=2, slow_seconds=60)
     assert [(row["faults"], {key: row[key] for key in rows[0]}) for row in read_jsonl("out.jsonl")] == expected
-    assert read_jsonl("clean.jsonl") == [row for faults, row in expected if not faults]
+    assert read_jsonl("clean.jsonl") == [row for faults, row in expected if faults in ([], ["shared_process"])]
+
+
+def test_many_faulty_labels_in_a_row_are_no_outage():
+    rows = [problem(str(number), f"{ASSERT} + ({number}", prompt=f"<answer> {number}") for number in range(25)]
+    assert audited(rows, "acecode")[0] == [["not_collected"]] * 25
 
 
 def test_tests_that_pass_by_chance_are_flaky():
@@ -226,7 +233,8 @@ def test_the_real_kodcode_rows(shared, tmp_path):
     preparing.prepare("kodcode", tmp_path / "kodcode", preparing.Options(path="raw", train_rows="all", test_rows="0"))
     words = ["kodcode/kodcode-train.jsonl", "--reward=kodcode", "--out=out.jsonl", "--repeats=1", "--slow-seconds=60"]
     summary = succeeded(run(*RL_TRAIN, "data", "audit", *words)).stdout
-    flagged = {row["metadata"]["family"]: row["faults"] for row in read_jsonl("out.jsonl") if row["faults"]}
+    rows = [row for row in read_jsonl("out.jsonl") if row["faults"] not in ([], ["shared_process"])]
+    flagged = {row["metadata"]["family"]: row["faults"] for row in rows}
     assert flagged.pop("Algorithm_00000068", ["missing_package"]) == ["missing_package"]  # It needs scipy.
     assert flagged == {"Algorithm_00000041": ["empty_passes"], "Prefill_00000003": ["not_collected"]}
     assert "Algorithm_00000041_I: an empty answer" in summary

@@ -301,7 +301,7 @@ def test_the_server_grades_with_the_callers_fuel(client):
 def test_the_server_refuses_a_native_backend_and_a_pytest_file(client):
     native, file = submit(client, backend="landlock"), submit(client, label=PYTEST)
     assert native.status_code == 422 and "cannot stand in for 'landlock'" in native.json()["detail"]
-    assert file.status_code == 500 and "needs pytest" in file.json()["detail"]
+    assert (file.status_code, file.json()["status"]) == (200, "error") and "needs pytest" in file.json()["detail"]
 
 
 @pytest.mark.parametrize(

@@ -50,10 +50,10 @@ def test_the_detail_names_the_first_failure(grade):
 @pytest.mark.parametrize(
     "label", ["label-3", "", "def test_(:", "\0", "[]", "[1]", "{}", None, "def check(f):\n    assert f(1, 2) == 3"]
 )
-def test_a_label_that_checks_nothing_fails_with_a_reason(grade, reward, label):
+def test_a_label_that_checks_nothing_is_an_error_with_a_reason(grade, reward, label):
     verdict = grade(label, ADD, reward=reward)
-    assert (verdict.reward, verdict.status) == (0, Status.FAILED)
-    assert verdict.detail
+    assert (verdict.reward, verdict.status) == (None, Status.ERROR)
+    assert verdict.detail.startswith("the label ")
 
 
 @pytest.mark.parametrize("reward", ["kodcode", "oci"])
@@ -169,8 +169,6 @@ def test_numpy_works(grade):
     "test",
     [
         "class T(unittest.TestCase):\n    def test_it(self):\n        with self.subTest(): assert add(1, 2) == 4",
-        "def test_it():\n    yield",
-        "async def test_it():\n    assert add(1, 2) == 3",
         "@pytest.fixture\ndef broken():\n    yield\n    assert False\ndef test_it(broken): pass",
     ],
 )

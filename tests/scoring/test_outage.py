@@ -1,6 +1,7 @@
 import pytest
 
 from rl_train_slime.rewards import Answer, Status, Verdict
+from rl_train_slime.rewards.harness.tally import INVALID_LABEL, MISSING_MODULE
 from rl_train_slime.scoring.outage import Outage
 
 
@@ -20,3 +21,11 @@ def test_only_a_long_run_of_errors_is_an_outage(problems, statuses, plain):
     for number, status in enumerate(statuses):
         outage.note(Answer("", "", str(number % problems)), Verdict(None if status == Status.ERROR else 0, status))
     assert outage.is_plain is plain
+
+
+@pytest.mark.parametrize("detail", [f"{INVALID_LABEL}: SyntaxError", f"kodcode: {MISSING_MODULE}: `import x`"])
+def test_faulty_labels_are_neither_an_outage_nor_the_end_of_one(detail):
+    outage = Outage()
+    for number in range(300):
+        outage.note(Answer("", "", str(number)), Verdict(None, Status.ERROR, detail=detail if number % 30 else "down"))
+    assert (outage.errors, outage.is_plain) == (10, False)

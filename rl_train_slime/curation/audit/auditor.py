@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from rl_train_slime.curation.audit.answer_probes import READERS, AnswerProber
-from rl_train_slime.curation.audit.faults import Fault, Findings
+from rl_train_slime.curation.audit.faults import Fault, Findings, is_sound
 from rl_train_slime.curation.audit.lengths import PromptLimit
 from rl_train_slime.curation.audit.overlap import HeldOut
 from rl_train_slime.curation.audit.probes import OwnRewardProber, Prober, TestsProber
@@ -112,12 +112,12 @@ class Auditor:
         if not started:
             return item, {}
         found = started.findings | (started.probed.result() if started.probed else {})
-        earlier, is_sound = self._best_copies.get(started.task, (None, False))
+        earlier, was_sound = self._best_copies.get(started.task, (None, False))
         # A sound copy of a faulty row takes its place, or the clean subset would lose the problem.
-        if earlier is not None and (is_sound or found):
+        if earlier is not None and (was_sound or not is_sound(found)):
             found[Fault.DUPLICATE] = f"it has the statement of {earlier}"
         else:
-            self._best_copies[started.task] = (started.name, not found)
+            self._best_copies[started.task] = (started.name, is_sound(found))
         return item, {fault: found[fault] for fault in Fault if fault in found}
 
 

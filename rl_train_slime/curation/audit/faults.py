@@ -12,6 +12,7 @@ class Fault(StrEnum):
     FLAKY = "flaky"
     SLOW = "slow"
     MISSING_PACKAGE = "missing_package"
+    SHARED_PROCESS = "shared_process"
     UNNAMED = "unnamed"
     BAD_LABEL = "bad_label"
     UNSOLVABLE = "unsolvable"
@@ -33,6 +34,7 @@ MEANINGS = {
     Fault.FLAKY: "the same answer gets different results",
     Fault.SLOW: "a right answer comes near the time limit",
     Fault.MISSING_PACKAGE: "a module that it imports is not installed",
+    Fault.SHARED_PROCESS: "an answer could forge its score, so training leaves the row out by default",
     Fault.UNNAMED: "the prompt does not name what the tests call",
     Fault.BAD_LABEL: "the reward cannot read the label",
     Fault.UNSOLVABLE: "no answer is right",
@@ -45,3 +47,8 @@ MEANINGS = {
 }
 WRONG_REWARD = frozenset({Fault.EMPTY_PASSES, Fault.NOT_COLLECTED, Fault.MISSING_PACKAGE, Fault.BAD_LABEL})
 """With any of these, the reward does not tell right answers from wrong ones."""
+
+
+def is_sound(findings: Findings) -> bool:
+    """A row that shares the answer's process counts as sound, since a recipe may choose to keep it."""
+    return findings.keys() <= {Fault.SHARED_PROCESS}

@@ -1,9 +1,8 @@
 """The faults that show only when a row is graded. The training reward itself grades it, in the sandbox."""
 
-import json
 import re
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Protocol
 
 from rl_train_slime.curation.audit.faults import Fault, Findings
@@ -12,13 +11,15 @@ from rl_train_slime.data.rows import Row
 from rl_train_slime.rewards import Grader, Status, Verdict
 from rl_train_slime.rewards.contract import GraderFault
 from rl_train_slime.rewards.expectations import Expectations
-from rl_train_slime.rewards.harness.tally import INVALID_LABEL, NO_TESTS, NOT_COLLECTED, CollectionError
-from rl_train_slime.rewards.harness.wasm_gaps import refusal_in
+from rl_train_slime.rewards.harness.tally import MISSING_MODULE, NO_TESTS, NOT_COLLECTED, CollectionError
+from rl_train_slime.rewards.label_faults import LabelFault, is_label_fault, one_process_reason
 
+IDLE_CODE = "_ = None"
+"""It does nothing, but `acecode` would take `pass` for no answer and never look at the label."""
 _MISSING_MODULE = re.compile(r"No module named '([^'.]+)")
 # Stand-ins for the answer's functions can cause any other error while the tests are collected.
 _TESTS_OWN_ERRORS = (CollectionError, ImportError, NameError, FileNotFoundError)
-_NEVER_RUN = (INVALID_LABEL, NO_TESTS, *(f"{NOT_COLLECTED}: {error.__name__}" for error in _TESTS_OWN_ERRORS))
+_NEVER_RUN = (NO_TESTS, *(f"{NOT_COLLECTED}: {error.__name__}" for error in _TESTS_OWN_ERRORS))
 _MISSING_FIXTURE = ": FixtureLookupError"
 
 
@@ -35,26 +36,21 @@ class TestsProber:
 
     def findings(self, row: Row, expected: Expectations) -> Findings:
         try:
-            idle, findings = self._run(row, "pass"), Findings()
-        except GraderFault as fault:
-            if not (refusal := refusal_in(str(fault))):  # A server's refusal is quoted.
-                raise
-            return {Fault.NOT_COLLECTED: refusal}
+            idle = self._run(row, IDLE_CODE)
+        except LabelFault as fault:
+            return {Fault.MISSING_PACKAGE if str(fault).startswith(MISSING_MODULE) else Fault.NOT_COLLECTED: str(fault)}
+        reason = one_process_reason(idle)
+        return self._of_tests(row, expected, idle) | ({Fault.SHARED_PROCESS: f"the tests {reason}"} if reason else {})
+
+    def _of_tests(self, row: Row, expected: Expectations, idle: Verdict) -> Findings:
+        findings = Findings()
         if idle.status == Status.PASSED:
             findings[Fault.EMPTY_PASSES] = "an empty answer gets the full reward"
         elif expected.names and (idle := self._run(row, _stand_ins(expected))).status == Status.PASSED:
             findings[Fault.EMPTY_PASSES] = "functions that do nothing pass every test"
         if reference_of(row):
             return findings | self._of_reference(row, idle)
-        return findings or _missing_package(idle) or _never_run(idle) or self._of_imports(row, expected)
-
-    def _of_imports(self, row: Row, expected: Expectations) -> Findings:
-        """A verdict tells of the first failure only, which hides an import in a later test."""
-        if not expected.packages:
-            return {}
-        imports = "".join(f"import {name}\n" for name in sorted(expected.packages))
-        label = json.dumps({"functional": f"{imports}assert True"})
-        return _missing_package(self._run(replace(row, label=label), "pass"))
+        return findings or _missing_package(idle) or _never_run(idle)
 
     def _of_reference(self, row: Row, idle: Verdict) -> Findings:
         verdicts, seconds = [], []
@@ -95,7 +91,7 @@ class OwnRewardProber:
 def _verdict(grader: Grader, row: Row, response: str, *, after_thinking: bool) -> Verdict:
     [verdict] = grader.grade([answer_to(row, response, after_thinking=after_thinking)])
     if verdict.status == Status.ERROR:
-        raise GraderFault(verdict.detail)
+        raise (LabelFault if is_label_fault(verdict) else GraderFault)(verdict.detail)
     return verdict
 
 
@@ -116,7 +112,7 @@ def _of_runs(verdicts: list[Verdict], idle: Verdict) -> Findings:
     if missing := _missing_package(failure):
         return missing
     # Tests that collect with stand-ins are not to blame for a reference that lacks what they import.
-    no_answer_helps = all(each.detail.startswith((INVALID_LABEL, NO_TESTS, NOT_COLLECTED)) for each in (failure, idle))
+    no_answer_helps = all(each.detail.startswith((NO_TESTS, NOT_COLLECTED)) for each in (failure, idle))
     if no_answer_helps or _MISSING_FIXTURE in failure.detail:
         return {Fault.NOT_COLLECTED: failure.detail}
     return {Fault.REFERENCE_FAILS: f"{failure.tests_passed} of {failure.tests_total} tests pass: {failure.detail}"}

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 
-from rl_train_slime.curation.audit.faults import MEANINGS, WRONG_REWARD, Fault, Findings
+from rl_train_slime.curation.audit.faults import MEANINGS, WRONG_REWARD, Fault, Findings, is_sound
 from rl_train_slime.errors import printable
 
 _EXAMPLES = 3
@@ -17,7 +17,7 @@ class Summary:
 
     def add(self, name: str, findings: Findings) -> None:
         self.rows += 1
-        self.sound += not findings
+        self.sound += is_sound(findings)
         self.wrongly_rewarded += not WRONG_REWARD.isdisjoint(findings)
         for fault, evidence in findings.items():
             self.counts[fault] += 1

@@ -1,4 +1,4 @@
-"""What the fork servers serve. A job is a prompt and an answer's blocks, and its text is the label."""
+"""What the fork servers serve. A job is a prompt and an answer's blocks, or None, and its text is the label."""
 
 import functools
 import gc
@@ -7,36 +7,37 @@ from typing import Any
 
 from rl_train_slime.rewards.harness import guest, warm_up
 from rl_train_slime.rewards.harness.assert_script import AssertScript
-from rl_train_slime.rewards.harness.case_lists import looks_like_cases, read_cases
-from rl_train_slime.rewards.harness.label_forms import is_pytest_file, unwrapped
-from rl_train_slime.rewards.harness.program import UNPARSABLE
+from rl_train_slime.rewards.harness.case_lists import read_cases
+from rl_train_slime.rewards.harness.label_checks import Form, blaming_the_label, checked_imports, form_of
+from rl_train_slime.rewards.harness.label_forms import unwrapped
+from rl_train_slime.rewards.harness.label_imports import check_importable
 from rl_train_slime.rewards.harness.python_tests import PythonTests, Suite
 from rl_train_slime.rewards.harness.stdio import problem_of
-from rl_train_slime.rewards.harness.tally import INVALID_LABEL, Problem, Tally, describe
+from rl_train_slime.rewards.harness.tally import FaultyLabel, Problem, Tally
 from rl_train_slime.rewards.harness.wasm_gaps import refusal_of
 from rl_train_slime.sandbox import IN_WASM, Host, Serve
 
 _PREPARED_LABELS = 64  # A trainer's answers arrive one at a time, with their groups interleaved.
 
 
-class _Refused(Exception):
-    pass
-
-
 class _Judge:
+    """Sends the label's fault as text, or else a tally before and after the answer. Without a job it stops there."""
+
     def __init__(self, prepare: Callable[[str], Problem]) -> None:
         self._prepare = functools.lru_cache(_PREPARED_LABELS)(prepare)
 
-    def __call__(self, job: dict[str, Any], host: Host) -> None:
+    def __call__(self, job: dict[str, Any] | None, host: Host) -> None:
         try:
-            problem = self._prepare(host.text())
-        except _Refused as refusal:
-            host.send(str(refusal))
-            return
-        except (*UNPARSABLE, TypeError) as error:
-            host.send(vars(Tally(0, 0, f"{INVALID_LABEL}: {describe(error)}")))
+            with blaming_the_label():
+                problem = self._prepare(host.text())
+        except FaultyLabel as fault:
+            host.retire()  # An import may have failed halfway.
+            host.send(str(fault))
             return
         host.send(vars(Tally(0, problem.total)) | {"note": problem.note})
+        if job is None:
+            host.retire()
+            return
         host.send(vars(problem.grade(job["prompt"], job["blocks"], host)) | {"note": problem.note})
         gc.collect()  # So that nothing of this answer's is finalised during the next.
         gc.freeze()  # What is left is prepared labels, which need not be looked through again.
@@ -68,28 +69,31 @@ def pytest_files_or_cases(serve: Serve) -> None:
 
 
 def _any_tests(pytest_file: Callable[[str], Suite] | None, label: str) -> Problem:
-    source = unwrapped(label)
-    if looks_like_cases(source):
-        return _cases(source)
-    if pytest_file and (is_pytest_file(label) or "assert" not in source):
-        return PythonTests(pytest_file(source))
+    form = form_of(label)
+    if form is Form.CASES:
+        return _cases(label)
+    if pytest_file and form is Form.PYTEST:
+        return _python_tests(pytest_file(unwrapped(label)), form)
     _check_wasm_can_run(label, takes_pytest_files=True)
-    return _script(source)
+    return _python_tests(AssertScript(unwrapped(label)), Form.SCRIPT)
 
 
 def _cases(label: str) -> Problem:
     return problem_of(read_cases(unwrapped(label)))
 
 
-def _script(label: str) -> Problem:
-    return PythonTests(AssertScript(unwrapped(label)))
-
-
 def _asserts(label: str) -> Problem:
     _check_wasm_can_run(label, takes_pytest_files=False)
-    return _script(label)
+    return _python_tests(AssertScript(unwrapped(label)), Form.SCRIPT)
+
+
+def _python_tests(suite: Suite, form: Form) -> Problem:
+    imports = checked_imports(suite.tree, suite.source, form)
+    problem = PythonTests(suite)
+    check_importable(imports)
+    return problem
 
 
 def _check_wasm_can_run(label: str, *, takes_pytest_files: bool) -> None:
     if IN_WASM and (refusal := refusal_of(label, takes_pytest_files=takes_pytest_files)):
-        raise _Refused(refusal)
+        raise FaultyLabel(refusal)

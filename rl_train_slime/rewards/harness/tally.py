@@ -11,6 +11,13 @@ _LONGEST_DETAIL = 300
 INVALID_LABEL = "the label is not a valid test"
 NO_TESTS = "the label has no tests to run"
 NOT_COLLECTED = "the tests did not collect"
+MISSING_MODULE = "the label needs a module that is missing"
+TOO_COSTLY = "the label cannot be loaded within the limits"
+WASM_LACKS = "the wasm backend cannot run this label"
+
+
+class FaultyLabel(Exception):
+    """No answer can pass these tests, as the label alone shows. The message starts with one of the phrases above."""
 
 
 class CollectionError(Exception):

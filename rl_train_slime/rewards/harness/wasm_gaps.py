@@ -10,8 +10,8 @@ from rl_train_slime.rewards.harness.label_forms import is_pytest_file, script_of
 from rl_train_slime.rewards.harness.names import SOLUTION, Uses
 from rl_train_slime.rewards.harness.needs import MODULE_ALIASES, UNIMPORTED_MODULES, library_paths
 from rl_train_slime.rewards.harness.program import UNPARSABLE
+from rl_train_slime.rewards.harness.tally import WASM_LACKS
 
-_REFUSAL = "the wasm backend cannot run this label"
 _UNUSABLE_MODULES = (
     "asyncio bz2 concurrent ctypes curses fcntl grp lzma mmap multiprocessing pty pwd readline ssl subprocess syslog "
     "termios tkinter tty turtle zoneinfo"
@@ -34,12 +34,12 @@ def refusal_of(label: str, *, takes_pytest_files: bool) -> str:
             lacked = next(_lacked_by(script_of(source)), "")
         except (*UNPARSABLE, TypeError):
             return ""
-    return lacked and f"{_REFUSAL}, which needs {lacked}"
+    return lacked and f"{WASM_LACKS}, which needs {lacked}"
 
 
 def refusal_in(text: str) -> str:
     """From its start to the end of a message that quotes one."""
-    return "".join(text.partition(_REFUSAL)[1:])
+    return "".join(text.partition(WASM_LACKS)[1:])
 
 
 def _lacked_by(script: str) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+from fastapi.responses import JSONResponse
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from rl_train_slime import sandbox
@@ -64,7 +65,7 @@ class Verdict(BaseModel):
 
 @server.route("/execute")
 async def execute(program: Program) -> Finished:
-    """1 if the program runs to its end. The answer shares a process with its asserts, so prefer /grade."""
+    """1 if the program runs to its end. The asserts at its end run in a process of their own."""
     return Finished(rewards=1 if await server.service.execute(program.code) else 0)
 
 
@@ -73,4 +74,5 @@ async def grade(submission: Submission) -> Verdict:
     """The verdict that the same reward gives on the caller's own machine."""
     answer = Answer(submission.prompt, submission.response, submission.label)
     verdict = await server.service.grade(submission.reward, answer, sandbox.Limits(**submission.limits.model_dump()))
-    return Verdict.model_validate(verdict, from_attributes=True)
+    # As a response, since the server leaves a model's null fields out.
+    return JSONResponse(Verdict.model_validate(verdict, from_attributes=True).model_dump())  # type: ignore[return-value]

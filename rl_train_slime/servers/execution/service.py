@@ -15,6 +15,7 @@ from rl_train_slime.rewards import Answer, GraderFault, Status, Verdict
 from rl_train_slime.rewards.catalogue import TEST_REWARDS
 from rl_train_slime.rewards.contract import Reward
 from rl_train_slime.rewards.cores import available_cores
+from rl_train_slime.rewards.label_faults import LabelFault
 from rl_train_slime.rewards.thinking import verdict_if_unfinished
 from rl_train_slime.rewards.workers import Workers
 from rl_train_slime.sandbox import BACKENDS, WASM, Ending, Limits, Sandbox, SandboxFault
@@ -111,7 +112,10 @@ class Execution:
     def _grade(self, name: str, answer: Answer, limits: Limits) -> Verdict:
         with self._borrowed(name, limits) as reward:
             unfinished = verdict_if_unfinished(answer, reward.lowest) if name == "oci" else None
-            return unfinished or reward.score(answer)
+            try:
+                return unfinished or reward.score(answer)
+            except LabelFault as fault:  # No 500, since another try or another server would not help.
+                return Verdict.of_fault(fault)
 
     @contextlib.contextmanager
     def _borrowed(self, name: str, limits: Limits) -> Iterator[Reward]:

@@ -1,0 +1,142 @@
+"""The imports without which no answer can pass a label's tests. Those that the tests may do without are left out."""
+
+import ast
+import re
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+
+from rl_train_slime.rewards.harness.names import SOLUTION, TESTS_FILE, Uses
+from rl_train_slime.rewards.harness.needs import MODULE_ALIASES, UNIMPORTED_MODULES
+from rl_train_slime.rewards.harness.pytest_outline import Function, is_fixture, is_test_class, last_name, may_be_skipped
+from rl_train_slime.rewards.harness.tally import INVALID_LABEL, MISSING_MODULE, FaultyLabel, describe
+
+_ALWAYS_THERE = (SOLUTION, TESTS_FILE.removesuffix(".py"), "__main__", "__future__")
+_PACKAGE_OF = {
+    name: package
+    for name, package in ({name: name for name in UNIMPORTED_MODULES} | MODULE_ALIASES).items()
+    if package not in {*sys.stdlib_module_names, "numpy", "pytest"}  # The harness itself needs the last two.
+}
+"""The names by which tests use a package that they count on the answer to import."""
+_IMPORTERS = ("importorskip", "import_module", "__import__")
+_PATCHERS = ("patch", "mock.patch", "unittest.mock.patch", "monkeypatch.setattr")
+_SIGNS_OF_MOCKS = ("mock", "monkeypatch", "with patch", "@patch")
+_IMPORTS_IN_A_BLOCK = re.compile(r"[\n:;](?:[ \t]+|(?<!\n))(?:import|from) ")
+_RUN_BY_THE_RUNNER = re.compile(r"test|setUp|setup_(?:module|class|method|function)$")
+_CATCHES_IMPORT_ERROR = re.compile(r"\b(?:ImportError|ModuleNotFoundError|Exception|BaseException)\b")
+_DOTTED_NAME = re.compile(r"[^\W\d]\w*(?:\.[^\W\d]\w*)*")
+
+
+def needed_imports(tree: ast.Module, source: str, *, is_script: bool) -> list[str]:
+    """Return them as statements of one name each, such as `from numpy import linalg`."""
+    uses_a_package = any(f"{name}." in source for name in _PACKAGE_OF)
+    if uses_a_package or _IMPORTS_IN_A_BLOCK.search(source) or any(word in source for word in (*_IMPORTERS, "patch")):
+        nodes: Iterable[ast.AST] = _nodes_that_run(tree, is_script)
+    else:
+        nodes = tree.body  # Most labels, for which a walk would take longer than their tests.
+    borrowed = Uses(source, list(ast.walk(tree))).expected("").wanted if uses_a_package else frozenset()
+    patchers = _PATCHERS if any(sign in source for sign in _SIGNS_OF_MOCKS) else ()  # Or `patch` is under test.
+    return [
+        f"from {module} import {member}" if member else f"import {module}"
+        for module, member in dict.fromkeys(pair for node in nodes for pair in _imported_by(node, borrowed, patchers))
+        if module not in _ALWAYS_THERE and not _is_made_by_the_tests(module.partition(".")[0], source)
+    ]
+
+
+def check_importable(statements: Sequence[str]) -> None:
+    """Raise FaultyLabel unless they all run. It runs packages' code, so it is for the sandbox alone."""
+    for statement in statements:
+        try:
+            exec(statement, {"__name__": "__main__", "__package__": ""})
+        except MemoryError:
+            raise
+        except Exception as error:
+            if statement.startswith("from ."):
+                raise FaultyLabel(f"{INVALID_LABEL}: `{statement}` is relative, and it is in no package") from None
+            raise FaultyLabel(f"{MISSING_MODULE}: `{statement}` raises {describe(error)}") from None
+
+
+def _imported_by(node: ast.AST, borrowed: frozenset[str], patchers: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Yield each module, with the name that is taken from it if there is one."""
+    match node:
+        case ast.Import(names=aliases):
+            yield from ((alias.name, "") for alias in aliases)
+        case ast.ImportFrom(module=module, names=aliases, level=level):
+            yield from (("." * level + (module or ""), alias.name) for alias in aliases)
+        case ast.Attribute(value=ast.Name(id=name)) if name in _PACKAGE_OF and name in borrowed:
+            yield _PACKAGE_OF[name], ""
+        case ast.Call(func=function, args=[ast.Constant(value=str(name)), *_]) if _DOTTED_NAME.fullmatch(name):
+            module, *members = name.split(".")
+            if last_name(function) in _IMPORTERS:
+                yield name, ""
+            elif members and ast.unparse(function) in patchers:
+                # To patch `solution.requests.get`, the answer must have imported the package.
+                yield (_PACKAGE_OF.get(members[0], module) if module == SOLUTION and members[1:] else module), ""
+
+
+def _is_made_by_the_tests(module: str, source: str) -> bool:
+    as_a_file = f"{module}.py'" in source or f'{module}.py"' in source
+    return as_a_file or ("sys.modules" in source and (f"'{module}'" in source or f'"{module}"' in source))
+
+
+def _nodes_that_run(tree: ast.Module, is_script: bool) -> Iterator[ast.AST]:
+    """Yield those of the module, its tests, and the helpers and fixtures that they call for."""
+    unentered = {node.name: node for node in tree.body if isinstance(node, Function)}
+    blocks = [tree.body]
+    while blocks:
+        for part in _unconditional(blocks.pop(), is_script):
+            for node in ast.walk(part):
+                yield node
+                match node:
+                    case ast.Call(func=ast.Name(id=name)) if name in unentered:
+                        blocks.append(unentered.pop(name).body)
+                    case ast.arg(arg=name) if name in unentered and is_fixture(unentered[name]):
+                        blocks.append(unentered.pop(name).body)
+
+
+def _unconditional(block: Sequence[ast.stmt], is_script: bool) -> Iterator[ast.AST]:
+    """Yield the parts of a block that run under no condition, and where nothing catches an ImportError."""
+    for node in block:
+        inner: Sequence[ast.stmt] = ()
+        match node:
+            case ast.Assign(targets=[ast.Name(id="pytestmark")]) if "skip" in ast.unparse(node):
+                return
+            case ast.FunctionDef() | ast.AsyncFunctionDef() if _is_run_by_the_runner(node):
+                yield from (node.args, *node.decorator_list)
+                inner = node.body
+            case ast.ClassDef() if is_test_class(node) and not may_be_skipped(node.decorator_list):
+                inner = node.body
+            case ast.If() if is_script and ast.unparse(node.test) == "__name__ == '__main__'":
+                inner = node.body
+            case ast.If(test=head) | ast.While(test=head):
+                yield head
+                if any(map(_leaves, ast.walk(node))):
+                    return
+            case ast.For(iter=head):
+                yield head
+                inner = node.body
+            case ast.With(items=items) | ast.AsyncWith(items=items):
+                yield from items
+                inner = () if _catches(items) else node.body
+            case ast.Try(handlers=handlers):
+                if not _catches([each.type or ast.Name("BaseException") for each in handlers]):
+                    inner = node.body
+                elif any(map(_leaves, ast.walk(node))):
+                    return
+            case _ if not hasattr(node, "body") and not isinstance(node, ast.Match):
+                yield node
+        yield from _unconditional(inner, is_script)
+
+
+def _is_run_by_the_runner(function: Function) -> bool:
+    if is_fixture(function):
+        return any("autouse=True" in ast.unparse(each) for each in function.decorator_list)
+    return bool(_RUN_BY_THE_RUNNER.match(function.name)) and not may_be_skipped(function.decorator_list)
+
+
+def _catches(nodes: Sequence[ast.AST]) -> bool:
+    return any(_CATCHES_IMPORT_ERROR.search(ast.unparse(node)) for node in nodes)
+
+
+def _leaves(node: ast.AST) -> bool:
+    is_skip = isinstance(node, ast.Call) and last_name(node) in ("skip", "skipTest", "SkipTest")
+    return is_skip or isinstance(node, ast.Return | ast.Continue | ast.Break)
