@@ -1,4 +1,4 @@
-"""The preflight's look at the data: all of it is read and measured, and a sample of it is audited."""
+"""The preflight's look at the data: all of it is read, checked and measured, and a sample of it is audited."""
 
 import random
 from collections.abc import Mapping
@@ -16,6 +16,8 @@ from rl_train_slime.data.reading import BadRow, OnBadRow
 from rl_train_slime.data.rows import Row, read_rows, text_of
 from rl_train_slime.errors import UserError, noted_in, printable
 from rl_train_slime.launch import reward_server
+from rl_train_slime.launch.label_survey import survey
+from rl_train_slime.launch.resume import digest_of, rows_to_resume
 from rl_train_slime.models.source import ModelSource, find_model
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.rewards.catalogue import RULE_REWARDS, refusal_on_wasm
@@ -30,13 +32,21 @@ _SLIMES_OWN_FILTERS = ("rollout-max-prompt-len", "rollout-max-context-len")
 
 
 def read_data(
-    recipe: Recipe, problems: list[str], notes: list[str], *, stands_in: bool = False
+    recipe: Recipe,
+    problems: list[str],
+    notes: list[str],
+    *,
+    stands_in: bool = False,
+    digests: dict[Split, str] | None = None,
 ) -> dict[Split, list[Row]]:
-    """`stands_in` says that data.train is not what the real launch would read, so its size does not matter."""
-    data = {}
+    """Return the rows to train and evaluate on. `digests` gets one for each file, of its rows before any is left out.
+
+    `stands_in` says that data.train is not what the real launch would read, so its size does not matter.
+    """
+    data, digests = {}, {} if digests is None else digests
     for split, given in _sources(recipe).items():
         try:
-            data[split] = _read(recipe, split, given, notes)
+            data[split], digests[split] = _resumed(recipe, split, given, notes) or _chosen(recipe, split, given, notes)
         except UserError as error:
             problems.append(f"data.{split}: {error}")
     if "train" in data:
@@ -63,7 +73,7 @@ def _sources(recipe: Recipe) -> dict[Split, str]:
     return {split: given for split, given in sources.items() if given}
 
 
-def _read(recipe: Recipe, split: Split, given: str, notes: list[str]) -> list[Row]:
+def _read(recipe: Recipe, split: Split, given: str, notes: list[str], *, verbatim: bool = False) -> list[Row]:
     skipped: list[BadRow] = []
     on_bad_row: OnBadRow = skipped.append if recipe.data.skip_bad_rows else "data.skip_bad_rows=true"
     rows = read_rows(
@@ -73,6 +83,7 @@ def _read(recipe: Recipe, split: Split, given: str, notes: list[str]) -> list[Ro
         system_prompt=recipe.data.system_prompt,
         side=split,
         on_bad_row=on_bad_row,
+        verbatim=verbatim,
     )
     if source != given:
         notes.append(f"data.{split}: {given} does not exist, so {source} is used.")
@@ -82,13 +93,78 @@ def _read(recipe: Recipe, split: Split, given: str, notes: list[str]) -> list[Ro
             f"data.{split}: {len(skipped):,} of {len(skipped) + len(rows):,} rows are bad, and are skipped. "
             f"The first is {first}."
         )
+    return rows
+
+
+def _resumed(recipe: Recipe, split: Split, given: str, notes: list[str]) -> tuple[list[Row], str] | None:
+    """A run keeps its rows while its file is the same, though another machine or version would choose others."""
+    staged, staged_from = rows_to_resume(recipe, split)
+    for verbatim in (False, True) if staged else ():
+        try:
+            digest = digest_of(rows := _read(recipe, split, given, remarks := list[str](), verbatim=verbatim))
+            # An older run has no digest, and left out no row for its label's faults or its process.
+            is_same = digest == staged_from or _fitting(recipe, split, rows, []) == staged
+        except UserError:
+            continue
+        if is_same:
+            notes += remarks
+            if len(staged) < len(rows):
+                notes.append(
+                    f"data.{split}: the run keeps the {len(staged):,} of {len(rows):,} rows that it began with."
+                )
+            return _runnable(recipe, split, staged, notes), digest
+    return None
+
+
+def _chosen(recipe: Recipe, split: Split, given: str, notes: list[str]) -> tuple[list[Row], str]:
+    rows = _fitting(recipe, split, every_row := _read(recipe, split, given, notes), notes)
+    if not given.startswith(bundled.PREFIX):  # The project's tests check those.
+        rows = _with_sound_labels(recipe, split, rows, notes)
+    return rows, digest_of(every_row)
+
+
+def _fitting(recipe: Recipe, split: Split, rows: list[Row], notes: list[str]) -> list[Row]:
     return _short_enough(recipe, split, _runnable(recipe, split, rows, notes), notes)
+
+
+def _with_sound_labels(recipe: Recipe, split: Split, rows: list[Row], notes: list[str]) -> list[Row]:
+    """Held-out rows are treated alike, since they choose the best checkpoint."""
+    reward = _reward_of(recipe, split)
+    found = survey(recipe, reward, rows)
+    faults = {label: reading.fault for label, reading in found.items() if reading.fault}
+    shared = {label: f"they {reading.one_process_because}" for label, reading in found.items() if not reading.fault}
+    exclusions = [
+        (
+            faults,
+            "have labels that no answer can pass",
+            f"Check that {reward} is the reward for them, and install what they import where the tests run.",
+        ),
+        (
+            {} if recipe.data.allow_shared_process else shared,
+            "have tests that share a process with the answer, which can then forge its score",
+            "To keep them all the same, set data.allow_shared_process=true.",
+        ),
+    ]
+    kept = list(range(len(rows)))
+    for causes, what, remedy in exclusions:
+        if left_out := [number for number in kept if rows[number].label in causes]:
+            share, first = f"{len(left_out):,} of {len(rows):,} rows {what}", left_out[0]
+            example = f"The first is {_name(rows, first)}: {printable(causes[rows[first].label])}."
+            if 2 * len(left_out) > len(kept):
+                raise UserError(f"{share}. {example} {remedy}")
+            notes.append(f"data.{split}: {share}. They are left out. {example} {remedy}")
+            kept = [number for number in kept if rows[number].label not in causes]
+    return [rows[number] for number in kept]
+
+
+def _reward_of(recipe: Recipe, split: Split) -> str:
+    return recipe.reward if split == "train" else recipe.eval_reward
 
 
 def _runnable(recipe: Recipe, split: Split, rows: list[Row], notes: list[str]) -> list[Row]:
     if recipe.sandbox.backend != WASM:
         return rows
-    reward = recipe.reward if split == "train" else recipe.eval_reward
+    reward = _reward_of(recipe, split)
     refused = {number: why for number, row in enumerate(rows) if (why := refusal_on_wasm(reward, row.label))}
     if not refused:
         return rows
@@ -155,7 +231,7 @@ def _check_lengths(recipe: Recipe, model: ModelSource, split: Split, rows: list[
 
 
 def _audit_sample(recipe: Recipe, split: Split, data: Data, notes: list[str]) -> None:
-    rows, reward = data[split], recipe.reward if split == "train" else recipe.eval_reward
+    rows, reward = data[split], _reward_of(recipe, split)
     # A user's own reward may call a paid service, or keep state.
     part = part if (part := judging_part(reward)) in RULE_REWARDS else None
     held_out = data.get("eval", []) if split == "train" else []

@@ -19,7 +19,7 @@ from rl_train_slime.launch.engine_table import engine_of
 from rl_train_slime.launch.environments import environment_python, has_packages_of, our_requirements, package_path
 from rl_train_slime.launch.planning import make_plan, saved_step
 from rl_train_slime.launch.preflight import preflight
-from rl_train_slime.launch.resume import locked, resume_step
+from rl_train_slime.launch.resume import locked, resume_step, stage_rows
 from rl_train_slime.launch.retention import Pruner, pass_over_later_saves
 from rl_train_slime.launch.summary import describe, write_summary
 from rl_train_slime.launch.supervision import STALLED, Supervision
@@ -42,11 +42,13 @@ class Launch:
     rows_checked: Mapping[Split, int] = field(default_factory=dict)
     """How many rows the files have, where `data` is only a sample of them."""
     caveats: Sequence[str] = ()
+    digests: Mapping[Split, str] = field(default_factory=dict)
+    """Of the rows that `data` was chosen from."""
 
     def train(self, *, verbose: bool = False, summarise: bool = True) -> int:
         """Return the trainer's exit status."""
         plan, options = self.plan_for(self.recipe), {"verbose": verbose, "summarise": summarise}
-        return run_plan(self.recipe, plan, self.data, loopback_only=self.loopback_only, **options)
+        return run_plan(self.recipe, plan, self.data, digests=self.digests, loopback_only=self.loopback_only, **options)
 
 
 def launch(recipe: Recipe, *, loopback_only: bool = False, verbose: bool = False) -> int:
@@ -65,7 +67,7 @@ def prepare_launch(recipe: Recipe) -> Launch:
         checked = preflight(recipe)  # The first pass saw no weights, and perhaps only a recorded config.json.
     for note in checked.notes:
         print(note, flush=True)
-    return Launch(recipe, checked.data, partial(_plan_in, trainer_python(recipe), model))
+    return Launch(recipe, checked.data, partial(_plan_in, trainer_python(recipe), model), digests=checked.digests)
 
 
 def _plan_in(python: str, model: ModelSource, recipe: Recipe) -> Plan:
@@ -88,6 +90,7 @@ def run_plan(
     plan: Plan,
     data: Mapping[Split, list[Row]],
     *,
+    digests: Mapping[Split, str] | None = None,
     loopback_only: bool = False,
     verbose: bool = False,
     summarise: bool = True,
@@ -98,7 +101,7 @@ def run_plan(
         supervision = Supervision(run, lock, loopback_only=loopback_only, verbose=verbose)
         if step == recipe.steps and run.summary_file.exists():
             print(f"{run.path} has already finished. Raise train.steps to go on, or choose another run.dir.")
-        elif status := _train(run, recipe, _prepared(run, recipe, plan, data, step), step, supervision):
+        elif status := _train(run, recipe, _prepared(run, recipe, plan, data, digests or {}, step), step, supervision):
             if run.stop_file.exists():
                 print(run.stop_file.read_text(encoding="utf-8"), end="", file=sys.stderr)
             print(f"The run stopped with status {status}. Its logs are in {run.path}", file=sys.stderr)
@@ -116,13 +119,15 @@ def _step_to_go_on_from(run: RunDir, recipe: Recipe, data: Mapping[Split, list[R
     return resume_step(recipe, data)
 
 
-def _prepared(run: RunDir, recipe: Recipe, plan: Plan, data: Mapping[Split, list[Row]], step: int) -> Plan:
+def _prepared(
+    run: RunDir, recipe: Recipe, plan: Plan, data: Mapping[Split, list[Row]], digests: Mapping[Split, str], step: int
+) -> Plan:
     if step and engine_of(recipe).starts_afresh(plan):
         raise UserError(f"Another launch saved a checkpoint in {run.path} while this one was starting. Start it again.")
     same_run = step > 0 or (run.recipe_file.exists() and run.read_recipe() == recipe)
     run.write_recipe(recipe)
     for split, rows in data.items():
-        run.stage(split, rows)
+        stage_rows(run, split, rows, digests.get(split))
     for note in plan.notes:
         print(note, flush=True)
     return plan.model_copy(update={"env": plan.env | wandb_variables(run, recipe, same_run=same_run)})

@@ -31,6 +31,8 @@ class Checked:
     data: dict[Split, list[Row]]
     notes: list[str]
     """What the user should know, though the launch can start."""
+    digests: dict[Split, str]
+    """Of each file's rows, before any was left out."""
 
 
 def preflight(recipe: Recipe) -> Checked:
@@ -42,7 +44,8 @@ def preflight(recipe: Recipe) -> Checked:
         problems += machine_checks.gpu_problems(recipe)
     engine, unready_rewards = engine_of(recipe), reward_problems(recipe)
     problems += machine_checks.port_problems(recipe) + unready_rewards
-    data = read_data(recipe, problems, notes)
+    digests: dict[Split, str] = {}
+    data = read_data(recipe, problems, notes, digests=digests)
     problems += machine_checks.open_file_problems(recipe, len(data.get("eval", ())))
     try:
         model = find_usable_model(recipe.model.path)
@@ -62,9 +65,8 @@ def preflight(recipe: Recipe) -> Checked:
     with noted_in(problems):
         problems += reward_server_checks.problems(recipe, model)
     refuse_if_any(HEADING, problems)
-    return Checked(
-        recipe, model, data, notes + engine.installation_notes() + machine_checks.shared_memory_notes(recipe)
-    )
+    notes += engine.installation_notes() + machine_checks.shared_memory_notes(recipe)
+    return Checked(recipe, model, data, notes, digests)
 
 
 def reward_problems(recipe: Recipe) -> list[str]:

@@ -1,17 +1,20 @@
 """May this launch use that run directory?"""
 
 import contextlib
+import hashlib
+import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
 from rl_train_slime.data.rows import Row
 from rl_train_slime.engines.saves import Save, last_whole
 from rl_train_slime.errors import UserError, refuse_if_any
-from rl_train_slime.files import folder_lock
+from rl_train_slime.files import folder_lock, write_text
 from rl_train_slime.launch.engine_table import engine_of
-from rl_train_slime.launch.planning import saves
+from rl_train_slime.launch.planning import saved_step, saves
 from rl_train_slime.models.reward_model import DEFAULT_PATH
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.recipes.loader import differences
@@ -26,7 +29,7 @@ MAY_CHANGE = (
     *("ray.*", "env.*", "gpus.memory_share", "gpus.nvls", "parallel.tokens_per_gpu", "local.device", "sandbox.backend"),
     *("gpus.rollout", "gpus.per_engine", "slime.recompute-*", "slime.log-probs-*", "slime.*timeout*", "slime.save-hf"),
     *("slime.sglang-*", "slime.*wandb*", "slime.rollout-external-engine-addrs"),
-    *("data.skip_bad_rows", "data.audit_rows", "run.stall_minutes"),
+    *("data.skip_bad_rows", "data.allow_shared_process", "data.audit_rows", "run.stall_minutes"),
     *("sandbox.workers", "sandbox.max_fault_rate", "sandbox.outage_seconds", "gpus.reward"),
     *("run.restarts", "run.saved_prompts", "eval.saved_prompts", "train.keep_checkpoints", "slurm.*", "gpus.nodes"),
 )
@@ -81,6 +84,35 @@ def resume_step(recipe: Recipe, data: Mapping[Split, list[Row]]) -> int:
         changes.append(f"It has already trained {step} steps, more than this recipe's {recipe.steps}.")
     refuse_if_any(f"{run.path} holds a different run. Choose another run.dir, or undo the changes:", changes)
     return step
+
+
+def digest_of(rows: Sequence[Row]) -> str:
+    digest = hashlib.sha256()
+    for row in rows:
+        digest.update(json.dumps([row.prompt, row.label, row.metadata], sort_keys=True, default=str).encode())
+    return digest.hexdigest()
+
+
+def stage_rows(run: RunDir, split: Split, rows: Sequence[Row], digest: str | None) -> None:
+    """Store them with the digest of the rows that they were chosen from, by which a resume knows the same file."""
+    if digest is None:
+        _digest_file(run, split).unlink(missing_ok=True)
+    run.stage(split, rows)
+    if digest is not None:
+        write_text(_digest_file(run, split), [digest, "\n"])
+
+
+def rows_to_resume(recipe: Recipe, split: Split) -> tuple[list[Row], str | None]:
+    """Return the stored rows of a run that has a checkpoint, and their digest if it has one."""
+    run = RunDir(recipe.run_dir)
+    if not (run.data_file(split).exists() and saved_step(recipe)):
+        return [], None
+    file = _digest_file(run, split)
+    return run.rows(split), file.read_text(encoding="ascii", errors="replace").strip() if file.exists() else None
+
+
+def _digest_file(run: RunDir, split: Split) -> Path:
+    return run.data_file(split).with_name(f".{split}-source.sha256")
 
 
 def _refuse_more_than_a_torn_save(run: RunDir, stored: Recipe, later: list[Save], step: int) -> None:

@@ -48,6 +48,8 @@ class Data(Section):
     max_prompt_tokens: PositiveInt | None = None
     """Rows with longer prompts are left out."""
     skip_bad_rows: bool = False
+    allow_shared_process: bool = False
+    """Keep rows whose tests must share a process with the answer, which can then forge its score."""
     audit_rows: NonNegativeInt = 32
     """How many rows of each file the preflight audits."""
 

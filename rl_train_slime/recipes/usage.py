@@ -14,7 +14,7 @@ _KEYS_BY_ENGINES = {
     ("slime", "local", "es"): (
         *("name", "description", "engine", "reward", "model.path", "model.thinking", "model.reward", "model.judge"),
         *("data.train", "data.eval", "data.system_prompt", "data.shuffle", "data.max_prompt_tokens"),
-        *("data.skip_bad_rows", "data.audit_rows"),
+        *("data.skip_bad_rows", "data.allow_shared_process", "data.audit_rows"),
         *("run.dir", "run.seed", "run.wandb_project", "run.restarts", "run.stall_minutes", "run.saved_prompts"),
         *("rollout.prompts", "rollout.samples", "rollout.max_tokens"),
         *("train.total_prompts", "train.steps", "train.saves", "train.save_every", "train.keep_checkpoints"),

@@ -3,19 +3,41 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from support import RL_TRAIN, run, succeeded, write_rows, write_word_model
+import reward_server_exec
+from serving import in_a_thread, metric
+from support import RL_TRAIN, run, succeeded, write_megatron_checkpoint, write_rows, write_word_model
 
+from rl_train_slime.data import bundled
 from rl_train_slime.data.rows import read_rows
+from rl_train_slime.errors import UserError
+from rl_train_slime.launch import label_survey
 from rl_train_slime.launch.data_checks import audit_data, read_data
+from rl_train_slime.launch.resume import digest_of, resume_step, stage_rows
 from rl_train_slime.models.source import find_model
 from rl_train_slime.recipes import load_recipe
+from rl_train_slime.recipes.loader import replace
 from rl_train_slime.rehearsal.settings import with_available_data
+from rl_train_slime.rewards.harness.tally import MISSING_MODULE
 from rl_train_slime.runs import RunDir
+from rl_train_slime.sandbox import Ending, Outcome, Sandbox
 
 ROWS = [
     {"prompt": f"Write f{n}().", "label": f"def test_it():\n    assert f{n}() == 1", "id": f"p{n}"} for n in range(8)
 ]
 OWN_DATA = ("data.train=train.jsonl", "data.eval=")
+UNAUDITED = (*OWN_DATA, "data.audit_rows=0")
+
+
+def importing(statement, name):
+    return ROWS[0] | {"label": f"{statement}\n{ROWS[0]['label']}", "id": name}
+
+
+FAULTY = [importing("(", "syntax"), importing("import absent", "package"), importing("from json import x", "member")]
+SHARED = ROWS[0] | {"label": ROWS[0]["label"].replace("it()", "it(monkeypatch)"), "id": "shared"}
+
+
+def ids(rows):
+    return [row["id"] if isinstance(row, dict) else row.metadata["id"] for row in rows]
 
 
 def checked(*overrides, recipe="glm4-kodcode"):
@@ -75,8 +97,82 @@ def test_references_that_fail_stop_nothing_since_training_does_not_use_them():
 
 def test_labels_that_the_reward_cannot_run_stop_the_launch():
     write_rows(Path("train.jsonl"), ROWS)
-    assert "On most of them stdio cannot tell" in checked(*OWN_DATA, "reward=stdio")[1]
-    assert checked(*OWN_DATA, "reward=stdio", "data.audit_rows=0")[1] == ""
+    problems = checked(*OWN_DATA, "reward=stdio", "data.audit_rows=0")[1]
+    assert "8 of 8 rows have labels that no answer can pass" in problems and "stdio is the reward for them" in problems
+
+
+def test_labels_that_any_answer_passes_stop_the_launch():
+    write_rows(Path("train.jsonl"), [row | {"label": "assert True"} for row in ROWS])
+    assert "On most of them kodcode cannot tell" in checked(*OWN_DATA)[1]
+    assert checked(*OWN_DATA, "data.audit_rows=0")[1] == ""
+
+
+def test_faulty_and_forgeable_rows_are_left_out_of_both_files_and_counted():
+    write_rows(Path("train.jsonl"), [*FAULTY, *ROWS, SHARED, importing("from json import loads", "fine")])
+    data, problems, notes = checked(*UNAUDITED, "data.eval=train.jsonl", "reward=kodcode+0.5*coderm")
+    assert (ids(data["train"]), ids(data["eval"]), problems) == (kept := [*ids(ROWS), "fine"], kept, "")
+    for split in data:
+        assert f"data.{split}: 3 of 13 rows have labels that no answer can pass" in notes
+        assert f"data.{split}: 1 of 13 rows have tests that share a process" in notes
+    assert "The first is shared: they use monkeypatch" in notes
+
+
+def test_forgeable_rows_that_are_most_of_the_file_are_refused_unless_the_key_keeps_them():
+    write_rows(Path("train.jsonl"), [*ROWS, *[SHARED] * 9])
+    assert "9 of 17 rows" in (problems := checked(*UNAUDITED)[1]) and "data.allow_shared_process=true" in problems
+    for setting in ("data.allow_shared_process=true", "reward=coderm"):
+        data, *messages = checked(*UNAUDITED, setting)
+        assert (len(data["train"]), messages) == (17, ["", ""])
+
+
+def test_a_label_too_large_to_parse_here_is_read_by_the_grader():
+    padded = [row | {"label": f"{row['label']}\n#{' ' * (1 << 20)}"} for row in (FAULTY[0], SHARED, ROWS[0])]
+    write_rows(Path("train.jsonl"), [*padded, *ROWS])
+    assert ids(checked(*UNAUDITED)[0]["train"]) == ["p0", *ids(ROWS)]
+
+
+def test_many_labels_are_read_in_several_processes(monkeypatch):
+    monkeypatch.setattr(label_survey, "_LABELS_A_PROCESS", 2)
+    monkeypatch.setattr(label_survey, "available_cores", lambda: 2)
+    write_rows(Path("train.jsonl"), [FAULTY[0], *ROWS, SHARED])
+    assert ids(checked(*UNAUDITED)[0]["train"]) == ids(ROWS)
+
+
+def test_with_a_server_the_packages_are_its_own(monkeypatch):
+    write_rows(Path("train.jsonl"), [*ROWS, importing("import only_there", "there"), importing("import json", "here")])
+
+    def run_on_a_host_without_json(self, job, label):
+        tally = {"passed": 1, "total": 1, "detail": ""}
+        return Outcome(Ending.FINISHED, [f"{MISSING_MODULE}: json"] if "import json" in label else [tally, tally])
+
+    with in_a_thread(reward_server_exec.app) as client:
+        monkeypatch.setattr(Sandbox, "run", run_on_a_host_without_json)
+        assert ids(checked(*UNAUDITED, f"env.EXEC_URL={client.base_url}")[0]["train"]) == [*ids(ROWS), "there"]
+        assert metric(client, "rl_train_exec_results_total", reward="oci", status="error") == 1
+
+
+@pytest.mark.parametrize("is_from_the_first_release", [True, False])
+def test_a_stored_run_resumes_with_its_own_rows_until_the_file_changes(is_from_the_first_release):
+    """The other kind began on a machine that lacked what the last row imports."""
+    write_rows(Path("train.jsonl"), rows := [*ROWS, *FAULTY, SHARED, importing("import json", "last")])
+    recipe, every_row = load_recipe("glm4-kodcode", [*UNAUDITED, "run.dir=r"]), read_rows("train.jsonl")
+    staged, digest = (every_row, None) if is_from_the_first_release else (every_row[:-2], digest_of(every_row))
+    run = RunDir(recipe.run_dir)
+    run.write_recipe(recipe)
+    stage_rows(run, "train", staged, digest)
+    write_megatron_checkpoint(run.checkpoints, 9)
+    for each in (recipe, replace(recipe, {"data.allow_shared_process": True})):
+        assert (data := read_data(each, [], []), resume_step(each, data)) == ({"train": staged}, 10)
+
+    write_rows(Path("train.jsonl"), [*rows, SHARED | {"id": "new"}])
+    with pytest.raises(UserError, match="has other rows"):
+        resume_step(recipe, read_data(recipe, [], []))
+
+
+@pytest.mark.parametrize(("reward", "as_asserts"), [("kodcode", False), ("oci", True)])
+def test_no_bundled_row_would_be_left_out(reward, as_asserts):
+    rows = [row for source in bundled.SOURCES for row in read_rows(source, as_asserts=as_asserts)]
+    assert label_survey.survey(load_recipe("quickstart"), reward, rows) == {}
 
 
 def test_every_prompt_is_measured_though_few_are_audited():
