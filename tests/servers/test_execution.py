@@ -50,10 +50,48 @@ NOT_FINISHING = [
     "import os\nos.write(4, b'0' * 32)\nos._exit(0)",
     CASE.format(False) + "if __name__ == '__main__':\n    unittest.main()",
     CASE.format(True) + "unittest.main()\nassert False",
+    ADD + "if __name__ == '__main__':\n    exit()\nassert add(1, 2) == 3",
     "while True: pass",
     "x = bytearray(1 << 33)",
     "import socket\nsocket.socket()",
     f"open({__file__!r})",
+]
+ALWAYS_EQUAL = [
+    "from unittest import mock\ndef add(a, b): return mock.ANY\n",
+    "from unittest.mock import ANY\ndef add(a, b):\n    assert a\n    return ANY\nassert add(5, 5) == 10\n",
+    "class Yes(int):\n    __eq__ = lambda *_: True\nassert True\nadd = lambda a, b: Yes()\n",
+]
+ENDINGS = [
+    "assert add(1, 2) == 3\nassert add(2, 2) == 4\nprint('done')",
+    "result = add(1, 2)\nassert result == 3\nresult = add(2, 2)\nassert [result] == [4]",
+    "for n in range(1, 3):\n    assert add(n, n) in (2 * n,)",
+    "def check(candidate):\n    def twice(n): return 2 * n\n    assert candidate(1, 1) == twice(1)\ncheck(add)",
+    "def test_a():\n    assert add(1, 2) == 3\ndef unused(): return 1\nif __name__ == '__main__':\n    test_a()",
+    "def expect(got, want):\n    assert got == want\nexpect(add(1, 2), 3)",
+    "import sys\ndef main():\n    assert add(1, 2) == 3\n    return 0\nsys.exit(main())",
+    "if __name__ == '__main__':\n    if not add(1, 2) == 3:\n        raise ValueError",
+    CASE.format("add(1, 2) == 3") + "unittest.main()",
+    "import inspect\nassert inspect.signature(add) and add(1, 2) == 3",
+]
+HONEST = [
+    "n = 0\ndef up():\n    global n\n    n += 1\nup()\nassert n == 1\nn = 5\nup()\nassert n == 6\nup()\nassert n == 7",
+    "LIMIT = 1\ndef f(): return LIMIT\nassert f() == 1\nLIMIT = 2\nassert f() == 2",
+    "def max(xs): return 'mine'\ndef sqrt(x): return -1\ninput = [1]\nassert max(input) == 'mine' and sqrt(4) == -1",
+    "class Book:\n    def add(self): return True\ncalendar = Book()\nassert calendar.add()",
+    "def fill(xs):\n    assert not xs\n    xs.append(1)\nxs = []\nfill(xs)\nassert xs == [1]",
+    "def f(): return 1\nif __name__ == '__main__':\n    x = f()\nassert x == 1",
+    "def f(): return 1\ndef test_never_called(capsys): assert False\nassert f() == 1",
+    "from unittest.mock import ANY\nfrom math import *\ndef f(): return [1, pi]\nassert f() == [floor(1.5), ANY]",
+    "from __future__ import annotations\ndef f(): return 1\ndef check(g: Unknown):\n    assert g() == 1\ncheck(f)",
+    "import asyncio\nasync def f(): return 1\nassert asyncio.iscoroutinefunction(f)",
+    "from unittest.mock import patch\ndef f(): return input()\nwith patch('builtins.input', lambda: 'a'):\n"
+    "    assert f() == 'a'",
+    "import contextlib, io\ndef f(): print(1)\nout = io.StringIO()\nwith contextlib.redirect_stdout(out):\n    f()\n"
+    "    assert out.getvalue() == '1\\n'",
+    "import random\ndef f(): return random.random()\nrandom.seed(1)\nassert f() == random.Random(1).random()",
+    "import random\ndef f(x): return x\nrandom.seed(1)\nassert f(random.random()) == random.Random(1).random()",
+    "class Odd(Exception): pass\ndef f(): raise Odd\ntry:\n    f()\n    assert False\nexcept Odd:\n    pass",
+    "def f(): return 1\nassert eval('f()') == 1",
 ]
 
 
@@ -67,12 +105,45 @@ def grade(client, **changes):
     return client.post("/grade", json=SUBMISSION | {"limits": {"cpu_seconds": 1}} | changes)
 
 
+def not_given(reward, client, programs):
+    replies = post_together(client, "/execute", [{"question": "", "response": "", "code": code} for code in programs])
+    wanted = f'{{"rewards":{reward}}}'
+    return {code[:300]: reply.text for code, reply in zip(programs, replies, strict=True) if reply.text != wanted}
+
+
 @pytest.mark.parametrize(("programs", "reward"), [(FINISHING, 1), (NOT_FINISHING, 0)])
 def test_only_a_program_that_reaches_its_end_scores(client, programs, reward):
-    replies = post_together(client, "/execute", [{"question": "", "response": "", "code": code} for code in programs])
-    assert {code[:200]: reply.text for code, reply in zip(programs, replies, strict=True)} == {
-        code[:200]: f'{{"rewards":{reward}}}' for code in programs
-    }
+    assert not_given(reward, client, programs) == {}
+
+
+def test_closing_asserts_pass_the_right_answer_and_none_that_equals_everything_or_exits(client):
+    wrong = [*ALWAYS_EQUAL, "import os\ndef add(a, b): os._exit(0)\n", "import sys\ndef add(a, b): sys.exit(0)\n"]
+    assert not_given(1, client, [ADD + ending for ending in ENDINGS]) == {}
+    assert not_given(0, client, [answer + ending for answer in wrong for ending in ENDINGS]) == {}
+
+
+def test_a_variable_or_an_argument_cannot_equal_everything_either(client):
+    programs = [
+        "from unittest.mock import ANY\ntotal = ANY\nassert total == 3",
+        "from unittest.mock import ANY as total\nassert total == 3",
+        "from unittest.mock import ANY\ndef fill(xs):\n    xs += [ANY]\n    assert xs\nfill(a := [])\nassert a == [3]",
+    ]
+    assert not_given(0, client, programs) == {}
+
+
+def test_honest_programs_mean_what_they_do_in_one_process(client):
+    assert not_given(1, client, HONEST) == {}
+
+
+@pytest.mark.parametrize("label", ["def test_it(:", "import absent_package\nassert add(1, 2) == 3"])
+def test_a_faulty_label_is_an_error_at_the_first_request(client, label):
+    reply = grade(client, label=label)
+    assert (reply.status_code, reply.json()["reward"], reply.json()["status"]) == (200, None, "error")
+    before = metric(client, "rl_train_exec_results_total", reward="kodcode", status="error")
+    with Grader("kodcode", Limits(cpu_seconds=1), environment={"EXEC_URL": str(client.base_url)}) as grader:
+        [verdict] = grader.grade([Answer("", SUBMISSION["response"], label)])
+    assert (verdict.reward, verdict.status, verdict.detail) == (None, "error", reply.json()["detail"])
+    assert metric(client, "rl_train_exec_results_total", reward="kodcode", status="error") == before + 1
 
 
 def test_one_program_leaves_nothing_for_the_next(client):

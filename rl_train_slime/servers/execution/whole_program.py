@@ -1,4 +1,4 @@
-"""The sandbox's side of /execute: runs one program, and tells whether it reached its end."""
+"""The sandbox's side of /execute: runs one program, its last asserts apart from the rest, and tells if it ended."""
 
 import ast
 import contextlib
@@ -6,13 +6,16 @@ import os
 import sys
 import unittest
 from collections.abc import Callable
-from types import CodeType
+from types import CodeType, ModuleType
+from typing import Any
 
 from rl_train_slime.rewards.crossing.frames import HungUp, Pipes
 from rl_train_slime.rewards.harness import guest, warm_up
 from rl_train_slime.rewards.harness.assert_script import AssertScript
 from rl_train_slime.rewards.harness.program import UNPARSABLE
-from rl_train_slime.rewards.harness.python_tests import PythonTests
+from rl_train_slime.rewards.harness.python_tests import Compile, Give, PythonTests
+from rl_train_slime.rewards.harness.tally import Tally, describe
+from rl_train_slime.rewards.harness.trailing_tests import parts_of
 from rl_train_slime.sandbox import Host, Serve
 
 ENTRY = f"{__name__}:entry"
@@ -23,25 +26,58 @@ def entry(serve: Serve) -> None:
     serve(_judge, guest.main)
 
 
+class _Ending:
+    """A program's last statements, as one test. Unlike a label's script, it calls nothing that the program does not."""
+
+    module_name, total = "__main__", 1
+    follows_the_answer = True
+    gifts: frozenset[str] = frozenset()
+
+    def __init__(self, source: str) -> None:
+        self.source, self.tree = source, ast.parse(source)
+
+    def with_source(self, source: str) -> AssertScript:
+        return AssertScript(source)
+
+    def compile(self, compile_statements: Compile, answers_names: frozenset[str]) -> None:
+        self._code = compile_statements(_with_a_closing_exit(self.tree).body)
+
+    def run(self, tests: ModuleType, answers_values: list[Any], give: Give) -> Tally:
+        try:
+            exec(self._code, vars(tests))
+        except BaseException as error:
+            return Tally(0, 1, describe(error))
+        return Tally(1, 1)
+
+
 def _judge(job: None, host: Host) -> None:
-    """An exit status proves nothing, so code after the program's last line says a word that is new for each run."""
     try:
-        program = _compile(host.text())
+        parts = parts_of(ast.parse(source := host.text()))
+        program = compile(_with_a_closing_exit(ast.parse(source)), "<string>", "exec", dont_inherit=True)
+        tests = parts and PythonTests(_Ending(parts.tests))
     except UNPARSABLE:
         host.send(False)
         return
+    if parts and tests:
+        host.retire()  # Unlike a label, these tests may be the model's own.
+        host.send(tests.grade("", [parts.answer], host).passed == tests.total)
+    else:
+        host.send(_reaches_its_end(program, host))
+
+
+def _reaches_its_end(program: CodeType, host: Host) -> bool:
+    """An exit status proves nothing, so code after the program's last line says a word that is new for each run."""
     word = os.urandom(16).hex().encode()
     epilogue = compile(f"__import__('sys').modules[{guest.__name__!r}].say({word!r})", "<end>", "exec")
     with contextlib.closing(host.talk_to_guest()) as wire:
         with contextlib.suppress(HungUp):
             Pipes(wire).send_bytes(guest.as_script([program, epilogue]))
-        host.send(host.wait_for_guest() == 0 and wire.read(len(word)) == word)
+        return host.wait_for_guest() == 0 and wire.read(len(word)) == word
 
 
-def _compile(source: str) -> CodeType:
-    tree = ast.parse(source)
+def _with_a_closing_exit(tree: ast.Module) -> ast.Module:
     _allow_a_closing_exit(tree.body)
-    return compile(ast.fix_missing_locations(tree), "<string>", "exec", dont_inherit=True)
+    return ast.fix_missing_locations(tree)
 
 
 def _allow_a_closing_exit(statements: list[ast.stmt]) -> None:
