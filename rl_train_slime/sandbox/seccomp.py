@@ -56,12 +56,15 @@ _NOTIFY = _instruction(_RETURN, 0x7FC00000)
 class Filter:
     """Built once in the fork server, and enforced by each child."""
 
-    def __init__(self, *, may_write: bool, may_change_metadata: bool, also: syscalls.Numbers) -> None:
+    def __init__(self, *, may_write: bool, also: syscalls.Numbers, may_change_metadata: bool = False) -> None:
         allowed = syscalls.HARMLESS | also
         if may_write:
             allowed |= syscalls.CHANGING_FOLDERS | {"flock": syscalls.LOCKING["flock"]}
         metadata = [*_none_of(0, [UNBROKERED]), _ALLOW] if may_change_metadata else [_REFUSE]
         code = [
+            # Unless a filter starts by reading an argument, the kernel tries it on every call's number as it is
+            # installed, to cache the results. That costs a child far more than the cache saves it.
+            _instruction(_LOAD, _ARGUMENTS_OFFSET),
             _instruction(_LOAD, _MACHINE_OFFSET),
             _instruction(_JUMP_IF_EQUAL, _machine()[1], if_true=1),
             _REFUSE,
