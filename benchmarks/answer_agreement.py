@@ -56,7 +56,7 @@ def main(source: str, file: str) -> None:
     wrong = [(other, text) for other, row, text in pairs if other.label != row.label]
     report("Against other labels", reward, wrong, should_pass=False)
     if reward == "math":
-        # An answer that is spelt as its label is never reaches math-verify.
+        # An answer that is spelt as its label is never reaches a worker.
         respelt = [(row, f"\\boxed{{\\displaystyle {row.label}}}") for row in rows]
         report("Labels, respelt", reward, respelt, should_pass=True)
         distinct = {row.label: row for row in rows}.values()

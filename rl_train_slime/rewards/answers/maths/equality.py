@@ -39,6 +39,7 @@ _CLOCK = re.compile(r"(?i)([0-9]{1,2})(?::([0-5][0-9])(?::([0-5][0-9]))?)?(?:([a
 _DIGIT_GROUPS = re.compile(r"[0-9]+(?:-[0-9]+)+|[0-9]+([/.])[0-9]+(?:\1[0-9]+)+")
 _MEASURE = r"[0-9.]++ ?(?:\\text\{[A-Za-z. ]+\}|(?![eE][0-9]|and\b|or\b|to\b)[A-Za-z]++|\^\\circ|'++) *+"
 _COMPOUND = re.compile(rf"(?:{_MEASURE})+(?:{_MEASURE}|[0-9.]+)")
+_POWER_OR_FORMULA = re.compile("[0-9]+e ?[-+] ?[0-9]")  # Such as 2e-1.
 _TIMES = r"\\(?:times|cdot)\b|\*"
 _DATE_FORMATS = ("%Y-%m-%d", "%B %d %Y", "%b %d %Y", "%d %B %Y", "%d %b %Y")
 _IN_A_BASE = re.compile(
@@ -71,16 +72,24 @@ class Comparison:
         return ", ".join(values)
 
     def _is_worked_out(self, answer: str) -> bool:
-        """A label that is a plain number needs one, or restating the question would pay."""
-        labels, answers = notation.values_in(self._label), notation.values_in(answer)
-        if len(labels) > 1 or len(answers) > 1 or ":" in self._label:
+        """A label of plain numbers needs plain numbers, or restating the question would pay."""
+        expected, given = _results_in(self._label), _results_in(answer)
+        may_be_formula = ":" in self._label or _POWER_OR_FORMULA.fullmatch(self._label)
+        is_rearranged = "=" in self._label and "=" in answer and _sides(self._label)[0] != _sides(answer)[0]
+        if (
+            may_be_formula
+            or is_rearranged
+            or SIGN_OF_A_REGION.search(answer)
+            or not all(map(is_plain_number, expected))
+        ):
             return True
-        expected, given = (squeezed(units.without_unit(unwrapped(_sides(each)[-1]))[0]) for each in labels + answers)
-        if expected == given or not is_plain_number(expected) or re.fullmatch("[0-9]+e ?[-+][0-9]", expected):
-            return True  # That includes 2e - 1.
-        if self._question.wants_lowest_terms and (fraction := _FRACTION.fullmatch(given)):
-            return math.gcd(*map(int, filter(None, fraction.groups()))) == 1
-        return is_plain_number(given) or ("=" in self._label and "=" in answer)
+        for result in set(given) - set(expected):
+            fraction = self._question.wants_lowest_terms and _FRACTION.fullmatch(result)
+            if fraction and math.gcd(*map(int, filter(None, fraction.groups()))) > 1:
+                return False
+            if not is_plain_number(result) and not re.search(r"\\pm|matrix", answer):
+                return False
+        return True
 
     def _is_a_copy(self, answer: str) -> bool:
         """Whether it holds a formula that the question asks to have rewritten as the label."""
@@ -180,7 +189,7 @@ class Comparison:
     def _leads_to(self, side: str, result: str) -> bool:
         """Whether `side = result` gives the result. `x = 5` and `2 + 3 = 5` do, but not `2x = 5` or `3 = 5`."""
         if not isinstance(value := value_of(side), sympy.Expr):
-            return True
+            return not SIGN_OF_A_REGION.search(side)
         if is_constant(value):
             return self._equal(result, side) or not (
                 is_constant(value_of(result)) and are_far_apart(value_of(result), value)
@@ -291,6 +300,13 @@ def _sides(text: str) -> list[str]:
     sides = [exact, *approximations[:1]] if re.fullmatch(NAME, exact) else split(exact, "=")
     is_reversed = len(sides) == 2 and re.fullmatch(NAME, sides[1]) and is_plain_number(sides[0])
     return sides[::-1] if is_reversed else sides
+
+
+def _results_in(text: str) -> list[str]:
+    """Return each value or coordinate, without its name or unit."""
+    results = [unwrapped(units.without_unit(_sides(value)[-1])[0]) for value in notation.values_in(text)]
+    items = [item for result in results for item in notation.coordinates_in(result) or [result]]
+    return [squeezed(units.without_unit(unwrapped(item))[0]) for item in items]
 
 
 def _names_in(values: Sequence[str]) -> list[str]:

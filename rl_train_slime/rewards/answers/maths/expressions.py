@@ -63,6 +63,8 @@ def are_same_value(expected: Any, given: Any) -> bool:
         return bool(expected == given)
     if _is_identity(given):
         return False
+    if isinstance(expected, sympy.Symbol) and isinstance(given, sympy.Expr):  # It would compare only their names.
+        return bool(expected == sympy.simplify(given))
     return verify(expected, given, timeout_seconds=None) and not are_far_apart(expected, given)
 
 

@@ -66,7 +66,7 @@ _RESPELLINGS: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"\\text\{(,? ?(?:and|or|to)) ?\}": r" \1 ",
     r"(?<![A-Za-z\\])(?=(?:pi|sqrt|sin|cos|tan|ln|log)\b)": r"\\",
     r"\^ ?(?:\\circ|\{\\circ\})|\\degree": r"^\\circ ",
-    r"\{([,:])\}": r"\1",
+    r"(?:\\text)?\{([,:])\}": r"\1",
     r"\\colon(?![a-z])": ":",
     # Relations and sets.
     r"\\(le|ge|ne)(?:q|qslant)?(?![a-z])": r"\\\1 ",
