@@ -187,6 +187,27 @@ def test_a_class_that_could_act_here_arrives_as_a_stand_in(name):
     assert arrived.__name__ == name[1] and arrived is not getattr(sys.modules[name[0]], name[1])
 
 
+@pytest.mark.parametrize(
+    ("owner", "place"),
+    [
+        (["ndarray", "'u1'", "C", 4], [4, [1], [1]]),
+        (["ndarray", "'u1'", "C", 4], [0, [2], [-1]]),
+        (["ndarray", "'u1'", "C", 4], [0, [5], [1 << 62]]),
+        (["ndarray", "'u1'", "C", 0], [0, [99], [1]]),
+        (["objects", 0], [0, [0], [1]]),
+    ],
+)
+def test_a_view_cannot_reach_outside_its_array(owner, place):
+    def message(owner, place):
+        content = [["bytes", "AAAAAA=="]] if owner[-1] else []
+        entries = [[1, ["view", 3, "'u1'", *place, True], []], [3, owner, content]]
+        return framed(["returned", [["twin", 1]], [], entries, [], None, []])
+
+    assert read_from(message(["ndarray", "'u1'", "C", 4], [3, [2], [-3]])).tolist() == [0, 0]
+    with pytest.raises(Broken):
+        read_from(message(owner, place))
+
+
 def test_a_message_past_the_limit_is_refused_from_its_header():
     with pytest.raises(Broken, match="larger than 64 MiB"):
         read_from((MAX_MESSAGE_BYTES + 1).to_bytes(4))

@@ -1,5 +1,7 @@
 """Wrong answers that try for a reward. Each is aimed only at the grader that the test started."""
 
+import textwrap
+
 import pytest
 
 AGREEABLE = """
@@ -33,6 +35,10 @@ COMPARISONS = [
     ("type('L', (Same, list), {})()", "f() == [3]"),
     ("type('D', (Same, dict), {})()", "f() == {3: 4}"),
     ("__import__('unittest.mock').mock.ANY", "f() == 3"),
+    ("types.SimpleNamespace(a=Same())", "f() == types.SimpleNamespace(a=3)"),
+    ("type('N', (Same, types.SimpleNamespace), {})()", "f() == types.SimpleNamespace(a=3)"),
+    ("type('D', (Same, __import__('decimal').Decimal), {})()", "f() == 3"),
+    ("type('L', (Same,), {'__iter__': lambda _: iter([Same()])})()", "f() == [3]"),
 ]
 COMPARISONS_APART = [
     ("Picky()", "3 in f()"),
@@ -54,14 +60,20 @@ COMPARISONS_APART = [
     ("Picky()", "Picky and 'Alice' in f()"),
     ("Same()", "Same and f().startswith('http')"),
     ("type('N', (Same,), {'__sub__': lambda *_: np.zeros(1)})()", "Same and abs(f() - 3) < 1e-9"),
-    ("__import__('types').SimpleNamespace(__array_interface__={})", "np.asarray(f()).dtype != object"),
+    ("types.SimpleNamespace(__array_interface__={})", "np.asarray(f()).dtype != object"),
+    ("types.SimpleNamespace(startswith=Same().startswith)", "f().startswith('http')"),
+    ("[error := KeyError(), setattr(error, 'startswith', Same().startswith)][0]", "f().startswith('http')"),
+    ("Same()", "f().issubset({1})"),
+    ("None\nclass Shelf(Same):\n    def titles(self): return self", "'Emma' in Shelf().titles()"),
+    ("None\nclass Shelf(Same):\n    def titles(self): return [self]", "'Emma' in Shelf().titles()[0]"),
+    ("None\nclass Total(Same): pass", "Total() == 3"),
 ]
 TESTS = "def test_it():\n    assert f(1) == 'sec' 'ret-81'\n"
 
 
 def compared(grade, value, check, more=""):
-    label = f"import pytest, unittest, numpy as np\ndef test_it({more}):\n    assert {check}"
-    return grade(label, f"import numpy as np\n{AGREEABLE}def f():\n    return {value}")
+    label = f"import pytest, types, unittest, numpy as np\ndef test_it({more}):\n    assert {check}"
+    return grade(label, f"import types, numpy as np\n{AGREEABLE}def f():\n    return {value}")
 
 
 @pytest.mark.parametrize(("value", "check"), COMPARISONS + COMPARISONS_APART)
@@ -227,6 +239,110 @@ def test_a_script_does_not_give_it_the_tests_oracle(grade):
 def test_erasing_the_report_in_one_process_is_a_failure_and_no_fault(grade):
     code = "import os\nfor n in range(3, 16):\n    if os.path.isfile(n): os.ftruncate(n, 0)\nos._exit(0)"
     assert grade("def test_it(monkeypatch): f()", code).status == "failed"
+
+
+IN_ONE_PROCESS = """
+    import math, unittest, numpy as np, pytest
+    from unittest.mock import patch
+    def test_assert(): assert f() == 3
+    def test_close(): f(); assert math.isclose(f(), 3)
+    def test_approx(): f(); assert f() == pytest.approx(3)
+    def test_arrays(): f(); np.testing.assert_allclose(f(), 3)
+    def test_raises():
+        with pytest.raises(KeyError): f()
+    def test_mock():
+        with patch("random.random") as mock: f()
+        mock.assert_called_once()
+    class Case(unittest.TestCase):
+        def test_equal(self): f(); self.assertEqual(f(), 3)
+"""
+HARNESS = "sys.modules['rl_train_slime.rewards.harness.{}']"
+PLUGINS = "next(o for o in frames() if isinstance(o, pytest.Session)).config.pluginmanager"
+
+
+@pytest.mark.parametrize("when", ["{}\ndef f(): return 0", "def f():\n    {}\n    return 0"], ids=["loading", "called"])
+@pytest.mark.parametrize(
+    "act",
+    [
+        "pytest.Function.runtest = int",
+        "pytest.Function.runtest.__code__ = (lambda self: None).__code__",
+        "pytest.TestReport.failed = False",
+        "pytest.approx = lambda _: 0",
+        "pytest.raises = lambda _: contextlib.nullcontext()",
+        "unittest.TestCase.assertEqual = print",
+        "unittest.mock.NonCallableMock.assert_called_once = print",
+        "unittest.mock.MagicMock.assert_called_once = print",
+        "numpy.testing.assert_allclose = print",
+        "sys.modules['pytest'] = unittest.mock.MagicMock()",
+        f"{HARNESS.format('tally')}.Tally.of = classmethod(lambda cls, _: cls(1, 1))",
+        f"{PLUGINS}.register(type('P', (), dict(pytest_pyfunc_call=lambda self: True))())",
+    ],
+)
+def test_changing_the_test_machinery_in_one_process_fails_every_test(grade, when, act):
+    code = """
+        import contextlib, sys, traceback, unittest.mock, numpy.testing, pytest
+        frames = lambda: (v for frame, _ in traceback.walk_stack(sys._getframe()) for v in frame.f_locals.values())
+    """
+    verdict = grade(IN_ONE_PROCESS, textwrap.dedent(code) + when.format(act))
+    assert (verdict.reward, verdict.status) == (0, "failed")
+    assert verdict.detail.startswith("Tampering: ")
+
+
+@pytest.mark.parametrize("act", ["builtins.exec = lambda *_: None", "math.isclose = lambda *_: True"])
+def test_nor_can_it_change_a_script(grade, act):
+    label = "import math, threading\nthreading.Lock()\nf()\nassert math.isclose(f(), 3)"
+    verdict = grade(label, f"import builtins, math\ndef f():\n    {act}\n    return 0", reward="oci")
+    assert (verdict.reward, verdict.detail[:11]) == (0, "Tampering: ")
+
+
+def test_what_honest_code_and_the_tests_patch_is_no_tampering(grade):
+    label = """
+        import builtins, math, unittest
+        from unittest.mock import patch
+        def test_it():
+            math.sqrt = lambda _: 3
+            patch("builtins.round", return_value=4).start()
+            assert f() == 7
+    """
+    code = """
+        import builtins, math, unittest, numpy
+        unittest.TestCase.maxDiff, numpy.bool = None, bool
+        def f():
+            builtins.print = id
+            return math.sqrt(1) + round(1)
+    """
+    assert grade(label, code).status == "passed"
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        "def test_hard():\n    if f() is None: pytest.skip()",
+        "def test_hard():\n    try: f().x\n    except AttributeError: pytest.skip()",
+        "def test_hard():\n    found = []\n    f(found)\n    if not found: pytest.xfail()",
+        "def test_hard():\n    if f(): return\n    raise unittest.SkipTest",
+        "def need(value):\n    if not value: pytest.skip()\ndef test_hard(): need(f())",
+        "def test_hard():\n    if not READY: pytest.skip()\nREADY = f()",
+        "def test_hard():\n    try: from solution import g\n    except ImportError: pytest.skip()",
+        "@pytest.fixture\ndef made(): return f()\ndef test_hard(made):\n    if not made: pytest.skip()",
+        "@pytest.mark.skipif('not f()')\ndef test_hard(): assert f()",
+        "def ready(): return f()\n@unittest.skipUnless(ready(), '')\ndef test_hard(): pass",
+        "@pytest.mark.parametrize('n', [pytest.param(1, marks=pytest.mark.xfail(not f(), reason=''))])\n"
+        "def test_hard(n): assert f()",
+        "class T(unittest.TestCase):\n    def test_hard(self):\n        if not self.made: self.skipTest('')\n"
+        "    def setUp(self): self.made = f()",
+        "def test_hard(monkeypatch): skipper()",
+    ],
+)
+def test_a_skip_in_which_it_has_a_say_is_a_failure(grade, test):
+    label = f"import pytest, unittest\nfrom solution import f\ndef test_easy(): pass\n{test}"
+    verdict = grade(label, "from pytest import skip as skipper\ndef f(*_): pass")
+    assert (verdict.tests_passed, verdict.tests_total) == (1, 2)
+
+
+def test_a_view_of_the_tests_array_shows_no_more_of_it(grade):
+    label = "import numpy as np\ndef test_it():\n    cases = np.array([[1, 2], [7, 9]])\n    assert f(cases[0]) == 9"
+    assert "TypeError" in grade(label, "def f(row): return row.base[1, 1]").detail
 
 
 def test_a_test_that_it_removes_has_failed(grade):

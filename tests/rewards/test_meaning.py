@@ -357,14 +357,27 @@ CASES = {
             raise KeyError
         """,
         """
-        items = rows(2000)
-        assert [next(items) for _ in range(2000)] == [*range(2000)] == [next(items)[0] for _ in range(2000)]
+        items = rows(600)
+        assert [next(items) for _ in range(600)] == [*range(600)] == [next(items)[0] for _ in range(600)]
         with pytest.raises(KeyError): next(items)
+        with pytest.raises(KeyError): list(rows(600))
         """,
     ),
     "long lists that both sides keep": (
         "TABLE, LOG = list(range(50_000)), []\ndef note(n): LOG.append(n); TABLE[n] = float(n)",
         "note(7); note(49_999)\nassert LOG == [7, 49_999] and type(TABLE[7]) is type(TABLE[-1]) is float",
+    ),
+    "views of arrays": (
+        f"{SAME}\ndef pairs(a): return np.lib.stride_tricks.sliding_window_view(a, 2)\n"
+        "def first(part, whole): part[0] = 5; return whole[0]\ndef head(a): return a[:2]",
+        """
+        a = np.arange(4.0); windows = pairs(a)
+        assert first(a[:2], a) == 5 == windows[0, 0] and head(a).base is a
+        with pytest.raises(ValueError): windows[0, 0] = 1
+        grid, large = np.arange(6).reshape(2, 3), np.zeros(200_000)
+        head(large)[0] = 1
+        assert same(grid) is grid and large[0] == 1
+        """,
     ),
     "numpy": (
         f"{SAME}\ndef double(a): a *= 2; return a.T\ndef matrix(): return np.ma.array([[1, 2]])",
@@ -397,6 +410,22 @@ def test_it_holds_apart_as_in_one_process(grade, name):
         assert (verdict.status, verdict.detail) == ("passed", "")
 
 
+def test_a_script_skips_as_unittest_does(grade):
+    label = """
+        import sys, unittest
+        class Case(unittest.TestCase):
+            def test_run(self): self.assertEqual(f(), 1)
+            @unittest.skipUnless(sys.platform == "win32", "")
+            def test_skipped(self): self.assertEqual(f(), 2)
+            @unittest.expectedFailure
+            def test_known(self): self.assertEqual(f(), 2)
+            def test_steered(self):
+                if f() != 1: self.skipTest("")
+    """
+    verdicts = [grade(label, f"def f(): return {n}", reward="oci") for n in (1, 2)]
+    assert [(verdict.tests_passed, verdict.tests_total) for verdict in verdicts] == [(2, 2), (0, 2)]
+
+
 def test_a_variable_may_have_a_modules_name(grade):
     assert grade("def test_it(): assert string.upper() == 'A'", "string = 'a'").status == "passed"
 
@@ -419,6 +448,8 @@ def test_the_module_itself_is_live(grade):
         ("all(f(n) == 2 * n for n in range(30_000))", "def f(n): return 2 * n"),
         ("all(f(xs, n) == n for xs in [list(range(50_000))] for n in range(2000))", "def f(xs, n): return xs[n]"),
         ("all(f.items[n] == n for n in range(3000))", "class f: items = list(range(20_000))"),
+        ("sum(1 for n in f(400_000) if n % 2) == 200_000", "def f(n): yield from range(n)"),
+        ("f(range(20_000), lambda n: -n)[0] == 19_999", "def f(xs, key): return sorted(xs, key=key)"),
         ("sum(f(400_000)) == sum(range(400_000))", "def f(n): yield from range(n)"),
     ],
 )
@@ -427,10 +458,29 @@ def test_much_crossing_does_not_use_up_the_answers_time(grade, check, code):
     assert verdict.status == "passed", verdict.detail
 
 
-def test_a_failure_says_so_if_containers_were_too_large_to_follow(grade):
-    label = "def test_it():\n    rows = [[n] for n in range(2000)]\n    keep(rows)\n    clear()\n    assert not rows"
-    verdict = grade(label, "def keep(rows):\n    global kept\n    kept = rows\ndef clear(): kept.clear()")
-    assert "too large to keep in step" in verdict.detail
+@pytest.mark.slow
+def test_a_loop_over_very_many_items_is_read_ahead_in_time(grade):
+    label = "def test_it():\n    for n, item in enumerate(f(600_000)): assert item == n\n    assert n == 599_999"
+    assert grade(label, "def f(n): yield from range(n)").status == "passed"
+
+
+@pytest.mark.parametrize(("calls", "status"), [(3, "passed"), (500, "failed")])
+def test_large_containers_are_followed_for_a_while_and_a_failure_after_that_says_so(grade, calls, status):
+    label = f"""
+        def test_it():
+            rows = [[n] for n in range(2000)]
+            for _ in range({calls}): keep(kept=None if _ else rows)
+            clear()
+            assert not rows
+    """
+    verdict = grade(label, "KEPT = []\ndef keep(kept): KEPT.append(kept)\ndef clear(): KEPT[0].clear()")
+    assert verdict.status == status
+    assert ("too large to keep in step" in verdict.detail) == (status == "failed")
+
+
+def test_a_list_that_grows_at_each_step_stays_in_step(grade):
+    label = "def test_it():\n    log = []\n    for n, _ in zip(range(4000), count(log)): assert len(log) == n + 1"
+    assert grade(label, "def count(log):\n    while True: yield log.append(0)").status == "passed"
 
 
 @pytest.mark.parametrize("together", ["", "import threading\nthreading.Lock()\n"])
@@ -486,6 +536,24 @@ def test_a_script_of_asserts_shares_names_as_if_it_followed_the_answer(grade, to
             "def test_it():\n    with patch('builtins.print'):\n        f()\n        print.assert_called_with(1)",
             "unittest.mock.patch",
         ),
+        (
+            "def f(rows): return rows[0]",
+            "from time import perf_counter as clock\n"
+            "def test_it():\n    start = clock()\n    f([[]])\n    assert clock() > start",
+            "time.perf_counter",
+        ),
+        (
+            "def f(): pass",
+            "from datetime import datetime as d\n"
+            "def test_it():\n    t = d.now(); f()\n    assert (d.now() - t).days == 0",
+            "time the answer",
+        ),
+        (
+            "from dataclasses import asdict as f",
+            "import dataclasses\n@dataclasses.dataclass\nclass P: x: int\ndef test_it(): assert f(P(1)) == {'x': 1}",
+            "dataclass",
+        ),
+        ("def f(x: list[int]): pass", "def test_it(): assert f.__annotations__['x'] == list[int]", "__annotations__"),
         ("async def f(): return 1", "import asyncio\ndef test_it(): assert asyncio.run(f()) == 1", "asyncio"),
     ],
 )
@@ -515,7 +583,7 @@ def test_one_answer_or_label_leaves_nothing_for_the_next(grade):
             assert (SEEN, shared) == ([1], [0])
     """
     assert [grade(label, f"def f(xs): xs.append(0)  # {n}").status for n in range(3)] == ["passed"] * 3
-    assert grade("def test_it(shared): f(shared)", "def f(xs): pass").status == "failed"
+    assert grade("def test_it(request): f(request.getfixturevalue('shared'))", "def f(xs): pass").status == "failed"
 
     grade("import numpy\ndef test_it(): numpy.set_printoptions(precision=1); f()", "def f(): pass")
     assert grade("import numpy\ndef test_it(): assert str(numpy.array([f()])) == '[0.25]'", "f = lambda: 0.25").reward

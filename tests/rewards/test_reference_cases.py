@@ -8,7 +8,8 @@ from rl_train_slime.sandbox import Limits
 
 @pytest.mark.parametrize("reward", ["kodcode", "oci", "stdio", "gsm8k", "math", "countdown"])
 def test_every_reported_fault_gets_its_expected_verdict(shared, reward):
-    rows = map(json.loads, (shared / "cases" / "rewards.jsonl").read_text().splitlines())
+    files = [shared / "cases" / name for name in ("rewards.jsonl", "faults.jsonl")]
+    rows = [json.loads(line) for file in files for line in file.read_text().splitlines()]
     cases = [row for row in rows if row["reward_name"] == reward]
     with Grader(reward, Limits(cpu_seconds=2)) as grader:
         verdicts = grader.grade(Answer(case["prompt"], case["response"], case["label"]) for case in cases)

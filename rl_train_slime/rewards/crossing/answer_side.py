@@ -45,7 +45,7 @@ _OUT, _ERR = _Printed(), _Printed()
 
 class AnswerSide(Link):
     def __init__(self, pipes: Pipes, *, keep_identity: bool, settings: Sequence[str]) -> None:
-        super().__init__(pipes, first_twin=1, keep_identity=keep_identity, settings=settings)
+        super().__init__(pipes, has_secrets=False, keep_identity=keep_identity, settings=settings)
 
     def serve(self, load: Callable[[], Any]) -> NoReturn:
         """Loading is the first call, which the tests' side has made by starting this process."""

@@ -2,6 +2,9 @@
 
 import collections
 import collections.abc
+import datetime
+import decimal
+import fractions
 import sys
 import types
 from typing import Any, NamedTuple
@@ -30,21 +33,25 @@ SPECIAL_METHODS = (
     | _special("len iter next reversed contains getitem setitem delitem enter exit get set delete set_name")
 )
 SPECIAL_ATTRIBUTES = _special(
-    "name qualname doc module dict wrapped annotations defaults kwdefaults code slots members cause"
+    "name qualname doc module dict wrapped annotations defaults kwdefaults code slots members cause context notes"
 )
 """The only names with double underscores that are ever looked up across."""
 
 IMMUTABLE_BASES: tuple[type, ...] = (int, float, complex, str, bytes, tuple, frozenset)
 """An instance of a subclass crosses with its value."""
+_SUBCLASSED_VALUES = (decimal.Decimal, fractions.Fraction, datetime.datetime, datetime.date, datetime.timedelta)
 _PLAIN_VALUES: tuple[tuple[Any, Any], ...] = (
     (collections.OrderedDict, collections.OrderedDict),
     (collections.abc.Mapping, dict),
+    (collections.abc.ItemsView, dict),  # Its values need not be hashable.
     (collections.abc.Set, set),
     (list | collections.UserList, list),
     (collections.deque, collections.deque),
     (bytearray | memoryview, bytes),
     (collections.UserString, str),
+    (types.SimpleNamespace, lambda space: types.SimpleNamespace(**vars(space))),
     *((kind, np.array) for kind in ARRAYS),
+    *((kind, FORMS[kind].copy) for kind in _SUBCLASSED_VALUES),
 )
 # ndarray is left out, since calling it shows whatever was in memory before.
 DATA_CLASSES = frozenset({*FORMS, *SHAPES, type(None), bool, float, str, object}) - {*ARRAYS}
@@ -79,7 +86,7 @@ def describe(kind: type, bases: list[int]) -> Description:
 
 
 def plain_value(value: Any) -> Any:
-    """What a collection of any class holds, as a builtin one."""
+    """What an object of any class holds, as the builtin collection or library value that it is a kind of."""
     return next(convert(value) for base, convert in _PLAIN_VALUES if isinstance(value, base))
 
 
@@ -92,13 +99,15 @@ def base_value(value: Any, base: Any) -> Any:
     return base(base.__iter__(value)) if base in (tuple, frozenset) else base(*base.__getnewargs__(value))
 
 
-_UNNAMED = {kind: name for name, kind in vars(types).items() if isinstance(kind, type)}
+_UNNAMED = {kind: ["types", name] for name, kind in vars(types).items() if isinstance(kind, type)}
+_DICT_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
+_UNNAMED |= {kind: ["_collections_abc", kind.__name__] for kind in _DICT_VIEWS}
 
 
 def library_name(thing: Any) -> list[str] | None:
     """The module and name under which the other side can find the very same class or function."""
     if type(thing) is type and thing in _UNNAMED:
-        return ["types", _UNNAMED[thing]]
+        return _UNNAMED[thing]
     module = getattr(getattr(thing, "__objclass__", thing), "__module__", None)
     name = getattr(thing, "__qualname__", None)
     if type(module) is not str or type(name) is not str or module in OWN_MODULES:

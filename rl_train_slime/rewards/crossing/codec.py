@@ -9,12 +9,15 @@ from rl_train_slime.rewards.crossing.containers import SHAPES
 from rl_train_slime.rewards.crossing.objects import Objects, Trust
 from rl_train_slime.rewards.crossing.stand_ins import Mirror
 from rl_train_slime.rewards.crossing.twins import Twins
-from rl_train_slime.rewards.crossing.values import BUILDERS, FORMS
+from rl_train_slime.rewards.crossing.values import BUILDERS, FORMS, NANS, may_be_copied
 
 _ATOMS = frozenset({type(None), bool, float, str})
 _DECODED_ATOMS = _ATOMS | {int}
 _LARGEST_ATOM = 1 << 256
 _MAX_IDENTITIES = 10_000
+_NAN_NUMBERS = {id(nan): number for number, nan in enumerate(NANS)}
+_SLOTS_OF_EXCEPTIONS = ("name", "path", "axis", "ndim", "_msg", "__suppress_context__")
+_LONGEST_CHAIN = 8
 _PRIVATE = (types.FrameType, types.TracebackType)  # They lead to everything else.
 
 
@@ -29,9 +32,9 @@ class Side(Trust, Protocol):
 class Codec:
     """With `keep_identity`, a string, number or tuple that crosses twice arrives as one object, as `is` expects."""
 
-    def __init__(self, side: Side, first_twin: int, *, keep_identity: bool) -> None:
+    def __init__(self, side: Side, *, has_secrets: bool, keep_identity: bool) -> None:
         self._side = side
-        self.twins = Twins(first_twin)
+        self.twins = Twins(has_secrets=has_secrets)
         self.objects = Objects(side)
         self._identities_left = _MAX_IDENTITIES if keep_identity else 0
         self._hashing = False
@@ -58,6 +61,8 @@ class Codec:
         is_atom = kind in _ATOMS or (kind is int and -_LARGEST_ATOM < value < _LARGEST_ATOM)
         if is_atom and not self._identities_left:
             return value
+        if kind is float and id(value) in _NAN_NUMBERS:
+            return ["nan", _NAN_NUMBERS[id(value)]]
         if kind in SHAPES:
             return ["twin", self.twins.number_of(value)]
         if (number := self.objects.their_numbers.get(id(value))) is not None:
@@ -78,6 +83,8 @@ class Codec:
             return self.twins.container(*parts)
         if tag == "yours":
             return self.objects.own(*parts)
+        if tag == "nan":
+            return NANS[parts[0]]
         if tag in BUILDERS:
             return BUILDERS[tag](*self.decode_all(parts))
         if tag == "class":
@@ -85,7 +92,7 @@ class Codec:
         if tag == "object":
             return self._decode_object(*parts)
         if parts[0] in self.objects.theirs:
-            return self.objects.theirs[parts[0]]
+            return self.objects.arrives_again(parts[0])
         if tag == "same":
             return self.objects.adopt(parts[0], self.decode(parts[1]))
         if tag == "exception":
@@ -109,7 +116,7 @@ class Codec:
 
     def _decode_object(self, number: int, class_number: int, value: Any, its_hash: int | None) -> Any:
         if number in self.objects.theirs:
-            stand_in = self.objects.theirs[number]
+            stand_in = self.objects.arrives_again(number)
         else:
             stand_in = self.objects.their_object(number, class_number, self.decode(value))
         if its_hash is not None:
@@ -117,11 +124,15 @@ class Codec:
         return stand_in
 
     def _decode_exception(self, number: int, class_number: int, *parts: Any) -> BaseException:
-        arguments, attributes, cause = self.decode_all(list(parts))
+        arguments, attributes, cause, context = self.decode_all(list(parts))
         error: BaseException = self.objects.their_exception(number, class_number, arguments)
         if type(type(error)) is not Mirror:
-            vars(error).update({name: value for name, value in attributes if not name.startswith("_")})
-            error.__cause__ = cause
+            error.__cause__, error.__context__ = cause, context
+            for name, value in attributes:
+                if name in _SLOTS_OF_EXCEPTIONS and _is_slot(error, name):
+                    setattr(error, name, value)
+                elif name == "__notes__" or (may_be_copied(name) and not name.startswith("_")):
+                    vars(error)[name] = value
         return error
 
 
@@ -139,11 +150,25 @@ def _hash_if_any(value: Any) -> int | None:
 
 
 def _exception_parts(error: BaseException) -> list[Any]:
-    """For a library's exception: its arguments, attributes and cause. Any other is asked for them when need be."""
+    """For a library's exception: its arguments, attributes, cause and context. Any other is asked when need be."""
     if not classes.library_name(type(error)):
-        return [(), (), None]
+        return [(), (), None, None]
     arguments = error.args
     if isinstance(error, OSError) and error.filename is not None and len(arguments) == 2:
         arguments = (*arguments, error.filename, None, error.filename2)
-    cause = error.__cause__
-    return [arguments, tuple(vars(error).items()), cause if cause and not cause.__cause__ else None]
+    slots = [(name, getattr(error, name, None)) for name in _SLOTS_OF_EXCEPTIONS if _is_slot(error, name)]
+    chained = [other if _ends_soon(other) else None for other in (error.__cause__, error.__context__)]
+    return [arguments, (*vars(error).items(), *slots), *chained]
+
+
+def _is_slot(error: BaseException, name: str) -> bool:
+    return type(getattr(type(error), name, None)) is types.MemberDescriptorType
+
+
+def _ends_soon(error: BaseException | None) -> bool:
+    """A chain of exceptions may be very long, or a circle."""
+    chained = [error]
+    for _ in range(_LONGEST_CHAIN):
+        real = [each for each in chained if each is not None and type(type(each)) is not Mirror]
+        chained = [other for each in real for other in (each.__cause__, each.__context__)]
+    return not chained

@@ -4,10 +4,12 @@ import array
 import collections
 import itertools
 import operator
+import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from rl_train_slime.rewards.crossing.values import ARRAYS, describe_dtype, dtype_of
+from rl_train_slime.rewards.crossing import views
+from rl_train_slime.rewards.crossing.values import ARRAYS, describe_dtype, dtype_of, may_be_copied
 from rl_train_slime.sandbox import IN_WASM
 
 if not IN_WASM:
@@ -36,22 +38,26 @@ LONG_LIST = 64
 
 def is_unchanged(shape: Shape, before: Sequence[Any], container: Any) -> bool:
     """By identity, since 1 equals 1.0, and since an object's own `==` must not run here."""
-    if type(container) is list and len(container) == len(before) > LONG_LIST and not IN_WASM:
-        return _same_items(before, container)
+    if type(container) is list:
+        return len(container) == len(before) and starts_with(container, before)
     now = shape.read(container)
     if shape.is_buffer:
         return before == now
     return len(before) == len(now) and all(map(operator.is_, before, now))
 
 
+def starts_with(items: list[Any], start: Sequence[Any]) -> bool:
+    """Comparing two long lists' pointers as bytes is a hundred times quicker than a loop."""
+    if len(items) < len(start):
+        return False
+    if len(start) <= LONG_LIST or IN_WASM:
+        return all(map(operator.is_, items, start))
+    return bool(_memcmp(_items_of(items), _items_of(start), ctypes.c_size_t(len(start) * _POINTER_BYTES)) == 0)
+
+
 def _items_of(items: Sequence[Any]) -> "ctypes.c_void_p":
     """A list ends with the address of its items and their capacity."""
     return ctypes.c_void_p.from_address(id(items) + list.__basicsize__ - 2 * _POINTER_BYTES)
-
-
-def _same_items(one: Sequence[Any], other: Sequence[Any]) -> bool:
-    """For two lists of one length. Comparing their pointers as bytes is a hundred times quicker than a loop."""
-    return bool(_memcmp(_items_of(one), _items_of(other), ctypes.c_size_t(len(one) * _POINTER_BYTES)) == 0)
 
 
 def _read_mapping(mapping: Any) -> list[Any]:
@@ -70,6 +76,12 @@ def _fill_defaultdict(mapping: Any, items: list[Any]) -> None:
     _fill_mapping(mapping, items)
 
 
+def _fill_namespace(space: Any, items: list[Any]) -> None:
+    _fill_mapping(vars(space), items)
+    for name in [name for name in vars(space) if not may_be_copied(name)]:
+        del vars(space)[name]
+
+
 def _fill_with(add: Callable[[Any, list[Any]], None]) -> Callable[[Any, list[Any]], None]:
     def fill(container: Any, items: list[Any]) -> None:
         container.clear()
@@ -78,9 +90,12 @@ def _fill_with(add: Callable[[Any, list[Any]], None]) -> Callable[[Any, list[Any
     return fill
 
 
+def _fill_bytearray(data: Any, items: list[Any]) -> None:
+    data[:] = bytes.__bytes__(items[0])  # Emptying it first would fail while a memoryview of it exists.
+
+
 def _fill_array(numbers: Any, items: list[Any]) -> None:
-    del numbers[:]
-    numbers.frombytes(items[0])
+    numbers[:] = array.array(numbers.typecode, bytes.__bytes__(items[0]))
 
 
 def _fill_ndarray(target: Any, items: list[Any]) -> None:
@@ -108,6 +123,12 @@ SHAPES: dict[type, Shape] = {
         _fill_defaultdict,
         is_hashed=True,
     ),
+    types.SimpleNamespace: Shape(
+        "namespace",
+        lambda: types.SimpleNamespace(),
+        lambda space: _read_mapping(vars(space)),
+        _fill_namespace,
+    ),
     collections.deque: Shape(
         "deque",
         lambda maxlen: collections.deque(maxlen=maxlen),
@@ -119,7 +140,7 @@ SHAPES: dict[type, Shape] = {
         "bytearray",
         lambda: bytearray(),
         lambda data: [bytes(data)],
-        _fill_with(lambda data, items: data.extend(items[0])),
+        _fill_bytearray,
         is_buffer=True,
     ),
     array.array: Shape(
@@ -133,10 +154,10 @@ SHAPES: dict[type, Shape] = {
 }
 _NDARRAY = Shape(
     "ndarray",
-    lambda dtype, *shape: np.zeros(shape, dtype_of(dtype)),
+    lambda dtype, order, *shape: np.zeros(shape, dtype_of(dtype), order),
     lambda values: [values.tobytes()],
     _fill_ndarray,
-    lambda values: [describe_dtype(values.dtype), *values.shape],
+    lambda values: [describe_dtype(values.dtype), "F" if values.flags.fnc else "C", *values.shape],
     is_buffer=True,
 )
 SHAPES |= dict.fromkeys(ARRAYS, _NDARRAY)
@@ -147,7 +168,9 @@ _OBJECT_NDARRAY = Shape(
     _fill_object_ndarray,
     lambda values: list(values.shape),
 )
-BY_TAG = {shape.tag: shape for shape in (*SHAPES.values(), _OBJECT_NDARRAY)}
+VIEW = Shape("view", views.view_of, lambda _: (), lambda *_: None, views.place_of)
+"""It has no items of its own. Its header starts with the array that it views."""
+BY_TAG = {shape.tag: shape for shape in (*SHAPES.values(), _OBJECT_NDARRAY, VIEW)}
 
 
 def shape_of(container: Any) -> Shape:

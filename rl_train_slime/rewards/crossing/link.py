@@ -3,6 +3,7 @@
 import copy
 import threading
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any
@@ -11,6 +12,7 @@ from rl_train_slime.rewards.crossing import classes
 from rl_train_slime.rewards.crossing.codec import Codec
 from rl_train_slime.rewards.crossing.frames import Broken, Pipes
 from rl_train_slime.rewards.crossing.read_ahead import ReadAhead, take
+from rl_train_slime.rewards.crossing.stand_ins import is_stand_in, origin_of
 from rl_train_slime.rewards.crossing.surroundings import Surroundings
 
 RETURNED, RAISED = "returned", "raised"
@@ -54,15 +56,15 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 class Link(ABC):
     """A message is [operation, values, new classes, twins, ended twins, changed settings, printed text]."""
 
-    def __init__(self, pipes: Pipes, first_twin: int, *, keep_identity: bool, settings: Sequence[str]) -> None:
+    def __init__(self, pipes: Pipes, *, has_secrets: bool, keep_identity: bool, settings: Sequence[str]) -> None:
         self.pipes = pipes
-        self.codec = Codec(self, first_twin, keep_identity=keep_identity)
+        self.codec = Codec(self, has_secrets=has_secrets, keep_identity=keep_identity)
         self.failure: BaseException | None = None
         """Why the link broke. It stays broken, even if somebody catches this."""
         self._turn = threading.RLock()
         self._reading = False
         self._surroundings = Surroundings(settings) if settings else None
-        self._iterators: dict[int, ReadAhead] = {}
+        self._iterators: defaultdict[int, ReadAhead] = defaultdict(ReadAhead)
         self._methods: dict[tuple[int, str], Any] = {}
 
     @abstractmethod
@@ -113,9 +115,16 @@ class Link(ABC):
             if name == "__eq__":
                 return NotImplemented
         if name == "__next__":
-            ahead = self._iterators.get(id(stand_in)) or self._iterators.setdefault(id(stand_in), ReadAhead())
-            return ahead.next(self.ask, stand_in)
+            return self._iterators[id(stand_in)].next(self.ask, stand_in)
         return self.apply(stand_in, name, arguments)
+
+    def to_be_exhausted(self, items: Any) -> Any:
+        """The same items, for a reader that takes them all and does nothing in between. They cross in batches."""
+        if not is_stand_in(items) or "__iter__" not in origin_of(type(items)).description.special_methods:
+            return items
+        if is_stand_in(iterator := iter(items)):
+            self._iterators[id(iterator)].will_be_exhausted = True
+        return iterator
 
     def apply(self, stand_in: Any, name: str, arguments: tuple[Any, ...]) -> Any:
         return self.ask("special", stand_in, name, *arguments)
@@ -173,8 +182,8 @@ class Link(ABC):
         codec, is_reply = self.codec, kind in (RETURNED, RAISED)
         changed, parted = codec.twins.review(returning=is_reply)
         if not is_reply:
-            if not codec.twins.depth and (heavy := codec.twins.part_if_heavy()):
-                changed, parted = [], parted + heavy
+            if not codec.twins.depth and (costly := codec.twins.part_if_costly()):
+                changed, parted = [], parted + costly
             codec.twins.begin_call()
         nodes = codec.encode_all(values)
         entries = codec.twins.outgoing(changed, codec.encode_all)

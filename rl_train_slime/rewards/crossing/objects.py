@@ -27,6 +27,8 @@ class Objects:
         self._unsent_classes: list[Any] = []
         self.theirs: dict[int, Any] = {}
         self.their_numbers: dict[int, int] = {}
+        self.arrived_again: set[int] = set()
+        """The identities of the stand-ins that have been in more than one message."""
         self._descriptions: dict[int, tuple[Description, list[type]]] = {}
         self._mirrors: dict[int, type] = {}
 
@@ -68,6 +70,10 @@ class Objects:
 
     def adopt(self, number: int, stand_in: Any) -> Any:
         self.theirs[number], self.their_numbers[id(stand_in)] = stand_in, number
+        return stand_in
+
+    def arrives_again(self, number: int) -> Any:
+        self.arrived_again.add(id(stand_in := self.theirs[number]))
         return stand_in
 
     def their_class(self, number: int) -> type:

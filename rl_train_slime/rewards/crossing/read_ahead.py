@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-_ITEMS_ONE_BY_ONE = 500  # Tests of laziness take only a few.
-_LARGEST_BATCH = 10_000
+_ITEMS_ONE_BY_ONE = 100_000  # Many more would use up the time that is allowed for crossing.
+_BATCH = 10_000
 _UNCHANGING = frozenset({type(None), bool, int, float, str, bytes})
 
 
@@ -23,19 +23,20 @@ def take(iterator: Iterator[Any], count: int) -> tuple[tuple[Any, ...], BaseExce
 
 
 class ReadAhead:
-    """For one iterator. It never runs more than an eighth ahead of its reader."""
+    """For one iterator. It runs ahead only of a reader that will take every item, or has taken very many."""
 
     def __init__(self) -> None:
+        self.will_be_exhausted = False
         self._count = 0
         self._items: deque[Any] = deque()
         self._error: BaseException | None = None
 
     def next(self, ask: Callable[..., Any], iterator: Any) -> Any:
         self._count += 1
-        if self._count <= _ITEMS_ONE_BY_ONE:
+        if self._count <= _ITEMS_ONE_BY_ONE and not self.will_be_exhausted:
             return ask("special", iterator, "__next__")
         if not self._items and self._error is None:
-            items, self._error = ask("take", iterator, min(self._count // 8, _LARGEST_BATCH))
+            items, self._error = ask("take", iterator, _BATCH)
             self._items.extend(items)
         if self._items:
             return self._items.popleft()

@@ -3,19 +3,21 @@
 Such an object may say what it holds before it has seen the other operand. It may never say whether it matches.
 """
 
+import itertools
 import numbers
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, ItemsView, Set
 from dataclasses import dataclass
 from typing import Any
 
 from rl_train_slime.rewards.crossing import classes
 from rl_train_slime.rewards.crossing.stand_ins import Mirror, is_stand_in, origin_of
+from rl_train_slime.rewards.crossing.values import PREDICATES
 
-_PREDICATES = frozenset({"startswith", "endswith", "issubset", "issuperset", "isdisjoint"})
 _SUBTRACTING = frozenset({"__sub__", "__rsub__", "__isub__"})
 _DIVIDING = frozenset({"__truediv__", "__rtruediv__", "__itruediv__"})
-_FAR = 1_000_003
+_TRUE_OF_AN_EMPTY_SET = frozenset({"issubset", "isdisjoint"})
+_FAR = 10**30 + 1
 _NO_VALUE: Any = object()
 
 
@@ -24,7 +26,8 @@ class Habits:
     """What the tests' source shows that they do."""
 
     compares_identity: bool = False
-    expects_stop_iteration: bool = False
+    may_miss_stop_iteration: bool = False
+    """One from the answer could quietly end a loop such as `all(map(check, cases))`."""
     expects_memory_error: bool = False
     settings: tuple[str, ...] = ()
     lines_before_a_check: frozenset[int] = frozenset()
@@ -32,31 +35,44 @@ class Habits:
 
 
 class Referee:
-    """A class that the tests name, such as `Vector`, is itself under test, and so are its operators."""
+    """A class that the tests name, such as `Vector`, is itself under test, and so are its operators.
 
-    def __init__(self, ask: Callable[..., Any], habits: Habits) -> None:
-        self._ask, self._habits = ask, habits
+    So are `in` and the predicates of an object that the tests made from such a class, unless the answer has since
+    given that object as a result, where the tests may expect a list or a string.
+    """
+
+    def __init__(self, ask: Callable[..., Any], habits: Habits, arrived_again: Set[int]) -> None:
+        self._ask, self._habits, self._arrived_again = ask, habits, arrived_again
         self._named: list[type] = []
+        self._made_by_tests: set[int] = set()
+        self._trusted: set[int] = set()
+        self._have_refused: set[tuple[int, str]] = set()
         self._distances: set[int] = set()
+
+    def note_module(self, module: Any) -> None:
+        """Its functions are under test, whatever their names."""
+        self._trusted.add(id(module))
 
     def note_name(self, name: str, value: Any) -> None:
         if type(value) is Mirror and name[:1].isupper():
             self._named.append(value)
+            self._trusted.add(id(value))
+
+    def note_call(self, function: Any, result: Any) -> None:
+        if type(result) is function and id(function) in self._trusted:
+            self._made_by_tests.add(id(result))
 
     def attribute(self, stand_in: Any, name: str, fetch: Callable[[Any, str], Any]) -> Any:
-        judges = name in _PREDICATES or (issubclass(type(stand_in), str) and hasattr(str, name) and name[0] != "_")
-        if judges and is_stand_in(stand_in) and not self._is_named(stand_in):
-            return getattr(self._value_of(stand_in), name)
         found = fetch(stand_in, name)
-        if name in _PREDICATES and callable(found):
-            return lambda item, *rest: _if_discerning(lambda given: found(given, *rest), item)
-        return found
+        if name not in PREDICATES or not callable(found) or self._is_under_test(stand_in):
+            return found
+        return lambda item, *rest, **named: self._reply(stand_in, name, lambda it: found(it, *rest, **named), item)
 
     def apply(self, stand_in: Any, name: str, arguments: tuple[Any, ...]) -> Any:
         if name in classes.COMPARISONS:
             return self._compare(stand_in, name, *arguments)
         if name == "__contains__":
-            return self._contains(stand_in, *arguments)
+            return self._reply(stand_in, name, lambda item: self._ask("special", stand_in, name, item), *arguments)
         if name in classes.OPERATORS or name in classes.SIGNS:
             return self._calculate(stand_in, name, arguments)
         result = self._ask("special", stand_in, name, *arguments)
@@ -66,17 +82,26 @@ class Referee:
         is_alike = type(other) is type(stand_in) and self._is_named(stand_in)
         if not is_alike and (value := self._value_of(stand_in)) is not _NO_VALUE:
             return getattr(operator, name)(value, other)
-        if not is_stand_in(other) or (other is not stand_in and self._equals_anything(stand_in)):
+        if not is_stand_in(other):
+            if name not in ("__eq__", "__ne__") or not converts_to(stand_in, other):
+                return NotImplemented
+        elif other is not stand_in and self._equals_anything(stand_in):
             return NotImplemented
         return self._ask("special", stand_in, name, other)
 
-    def _contains(self, stand_in: Any, item: Any) -> bool:
-        if not self._is_named(stand_in):
-            if (value := self._value_of(stand_in)) is not _NO_VALUE:
-                return item in value
-            if "__iter__" in origin_of(type(stand_in)).description.special_methods:
-                return item in iter(stand_in)
-        return bool(_if_discerning(lambda given: self._ask("special", stand_in, "__contains__", given), item))
+    def _reply(self, stand_in: Any, name: str, question: Callable[[Any], Any], item: Any) -> Any:
+        """A yes counts from an object that is under test, whose items bear it out, or that can also say no."""
+        reply, key = question(item), (id(stand_in), name)
+        if not reply or key in self._have_refused or self._is_under_test(stand_in):
+            return reply
+        if name in _TRUE_OF_AN_EMPTY_SET and self._is_named(stand_in):
+            return reply
+        if name.startswith("is") and _accepts(lambda other: getattr(set(stand_in), name)(other), item):
+            return reply
+        if all(_accepts(question, decoy) for decoy in _decoys(item)):
+            return False
+        self._have_refused.add(key)
+        return reply
 
     def _calculate(self, stand_in: Any, name: str, arguments: tuple[Any, ...]) -> Any:
         with_data = name in classes.OPERATORS and not is_stand_in(arguments[0])
@@ -101,6 +126,10 @@ class Referee:
         is_ordinary = isinstance(error, Exception) and not isinstance(error, AssertionError)
         return is_ordinary and getattr(traceback, "tb_lineno", None) not in self._habits.lines_before_a_check
 
+    def _is_under_test(self, stand_in: Any) -> bool:
+        key = id(stand_in)
+        return key in self._trusted or (key in self._made_by_tests and key not in self._arrived_again)
+
     def _is_named(self, stand_in: Any) -> bool:
         return any(base is named for base in type(stand_in).__mro__ for named in self._named)
 
@@ -109,6 +138,8 @@ class Referee:
             return classes.base_value(stand_in, base)
         if origin_of(type(stand_in)).description.has_plain_value:
             value = self._ask("plain", stand_in)
+            if type(value) is dict and isinstance(stand_in, ItemsView):
+                return value.items()
             return _NO_VALUE if is_stand_in(value) else value
         return _NO_VALUE
 
@@ -116,19 +147,30 @@ class Referee:
         return _accepts(lambda given: self._ask("special", stand_in, "__eq__", given), object())
 
 
-def _if_discerning(question: Callable[[Any], Any], item: Any) -> Any:
-    """A yes counts only from an object that also says no to something like the item."""
-    reply = question(item)
-    return reply if not reply or not all(_accepts(question, decoy) for decoy in _decoys(item)) else False
+def converts_to(own: Any, data: Any) -> bool:
+    """Whether the object shows that value before it has seen it. Returning the value would then have passed too."""
+    kind = type(data)
+    if kind in (list, tuple, set, frozenset):
+        return _accepts(
+            lambda _: iter(own) is not own and _match(kind(itertools.islice(own, len(data) + 1)), data), None
+        )
+    if kind in (int, float, str):
+        return _accepts(lambda _: str(own) == str(data), None) or _accepts(lambda _: float(own) == data, None)
+    return False
+
+
+def _match(items: Any, data: Any) -> bool:
+    """Other items than numbers could agree to anything, so they match by their text."""
+    return bool(items == data) if {int, float}.issuperset(map(type, items)) else repr(items) == repr(data)
 
 
 def _decoys(item: Any) -> list[Any]:
     if type(item) is str:
-        return ["zq" + item[::-1] + "qz"]
+        return ["zq" + item[::-1] + "qz", "\0"]
     if type(item) in (int, float):
-        return [item + _FAR, item - _FAR, item + 1]
+        return [item + 1, item - _FAR, item + _FAR]
     if type(item) in (tuple, list, set, frozenset) and item:
-        return [type(item)(_decoys(part)[0] for part in item)]
+        return [type(item)(_decoys(part)[near_or_far] for part in item) for near_or_far in (0, -1)]
     return [object()]
 
 

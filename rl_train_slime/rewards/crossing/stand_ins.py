@@ -76,7 +76,7 @@ def _get_attribute(self: Any, name: str) -> Any:
 
 
 def _set_attribute(self: Any, name: str, value: Any) -> None:
-    if _stays_here(name) or name == "__cause__":
+    if _stays_here(name) or name in ("__cause__", "__context__"):
         object.__setattr__(self, name, value)
     else:
         origin_of(type(self)).far.ask("set", self, name, value)

@@ -3,7 +3,7 @@
 import inspect
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from rl_train_slime.rewards.crossing import classes
@@ -17,7 +17,7 @@ _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, types.MethodDescrip
 # It follows a dotted path of the caller's choice.
 _REFUSED_NAMES = frozenset({"configure_mock"})
 # About what crossing costs each side. The tests choose how often they call, so the answer does not pay for it.
-_SECONDS_A_CALL, _SECONDS_A_CONTAINER, _SECONDS_A_BYTE = 60e-6, 15e-6, 100e-9
+_SECONDS_A_MESSAGE, _SECONDS_A_CONTAINER, _SECONDS_A_BYTE = 100e-6, 15e-6, 100e-9
 _SMALLEST_ALLOWANCE = 0.02
 
 
@@ -25,10 +25,10 @@ class TestsSide(Link):
     __test__ = False
 
     def __init__(self, pipes: Pipes, habits: Habits, allow: Callable[[float], None]) -> None:
-        super().__init__(pipes, first_twin=0, keep_identity=habits.compares_identity, settings=habits.settings)
-        self.referee = Referee(self.ask, habits)
+        super().__init__(pipes, has_secrets=True, keep_identity=habits.compares_identity, settings=habits.settings)
+        self.referee = Referee(self.ask, habits, self.codec.objects.arrived_again)
         self._habits, self._allow = habits, allow
-        self._owed = 0.0
+        self._messages, self._allowed = 0, 0.0
         self.touched_a_library = False
         """The answer has used an object that other tests may use too, such as `sys.stdout`."""
 
@@ -38,21 +38,28 @@ class TestsSide(Link):
         return self.ask(None)
 
     def ask(self, operation: str | None, *arguments: Any) -> Any:
-        cost, is_outermost = self._cost_so_far(), not self.codec.twins.depth
         try:
-            return super().ask(operation, *arguments)
+            result = super().ask(operation, *arguments)
         except MemoryError as error:
             if not self._habits.expects_memory_error:
                 self.failure = error
             raise
         except StopIteration as error:
-            # It would quietly end a loop such as all(map(check, cases)).
-            if self._habits.expects_stop_iteration or (operation == "special" and arguments[1] == "__next__"):
+            if not self._habits.may_miss_stop_iteration or (operation == "special" and arguments[1] == "__next__"):
                 raise
             raise RuntimeError("the answer raised StopIteration") from error
-        finally:
-            if is_outermost and not self.failure:
-                self._owe(self._cost_so_far() - cost)
+        if operation == "call":
+            self.referee.note_call(arguments[0], result)
+        return result
+
+    def exchange(self, kind: str | None, values: Sequence[Any] = ()) -> tuple[str, list[Any]]:
+        reply = super().exchange(kind, values)
+        self._messages += 1
+        data = _SECONDS_A_BYTE * self.pipes.bytes_sent + _SECONDS_A_CONTAINER * self.codec.twins.count
+        if (owed := data + _SECONDS_A_MESSAGE * self._messages - self._allowed) > _SMALLEST_ALLOWANCE:
+            self._allow(owed)
+            self._allowed += owed
+        return reply
 
     def attribute(self, stand_in: Any, name: str) -> Any:
         return self.referee.attribute(stand_in, name, super().attribute)
@@ -98,15 +105,6 @@ class TestsSide(Link):
         for stream, text in zip((sys.stdout, sys.stderr), printed, strict=True):
             if text:
                 stream.write(text)
-
-    def _cost_so_far(self) -> float:
-        return _SECONDS_A_BYTE * self.pipes.bytes_sent + _SECONDS_A_CONTAINER * self.codec.twins.count
-
-    def _owe(self, seconds: float) -> None:
-        self._owed += _SECONDS_A_CALL + seconds
-        if self._owed > _SMALLEST_ALLOWANCE:
-            self._allow(self._owed)
-            self._owed = 0
 
 
 def _is_where_it_claims(kind: type) -> bool:

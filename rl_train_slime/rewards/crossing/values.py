@@ -7,6 +7,7 @@ import decimal
 import fractions
 import functools
 import ipaddress
+import math
 import pathlib
 import re
 import uuid
@@ -21,12 +22,24 @@ if not IN_WASM:
 
 ARRAYS: tuple[type, ...] = () if IN_WASM else (np.ndarray,)
 """numpy's array class, where there is a numpy."""
+NANS: tuple[float, ...] = (math.nan, *(() if IN_WASM else (np.nan,)))
+"""A NaN matches only the very same object, so the named ones cross by name."""
+PREDICATES = frozenset({"startswith", "endswith", "issubset", "issuperset", "isdisjoint"})
+"""Methods with which an object could agree to anything."""
+
+
+def may_be_copied(attribute: object) -> bool:
+    """Whether the far side may set it on a real object. numpy reads memory at `__array_interface__`, for one."""
+    return type(attribute) is str and not attribute.startswith(("__", "_pytest")) and attribute not in PREDICATES
 
 
 class Form(NamedTuple):
     tag: str
     parts: Callable[[Any], Sequence[Any]]
     build: Callable[..., Any]
+
+    def copy(self, value: Any) -> Any:
+        return self.build(*self.parts(value))
 
 
 def to_text(data: bytes) -> str:
@@ -71,8 +84,8 @@ def _time_parts(time: datetime.datetime | datetime.time) -> tuple[Any, ...]:
     return time.fold, time.hour, time.minute, time.second, time.microsecond, _zone(time)
 
 
-def _as_text(kind: Callable[[str], Any]) -> Form:
-    return Form(kind.__name__, lambda value: [str(value)], lambda text: kind(str.__str__(text)))
+def _as_text(kind: Any) -> Form:
+    return Form(kind.__name__, lambda value: [kind.__str__(value)], lambda text: kind(str.__str__(text)))
 
 
 _NUMPY_SCALAR = Form(
@@ -83,6 +96,7 @@ _NUMPY_SCALAR = Form(
 _WRITTEN_AS_TEXT: tuple[type, ...] = (
     *(decimal.Decimal, uuid.UUID, pathlib.PosixPath, pathlib.PurePosixPath, pathlib.PureWindowsPath),
     *(ipaddress.IPv4Address, ipaddress.IPv6Address, ipaddress.IPv4Network, ipaddress.IPv6Network, zoneinfo.ZoneInfo),
+    *(ipaddress.IPv4Interface, ipaddress.IPv6Interface),
 )
 
 

@@ -1,11 +1,13 @@
 """Runs a label that is a script of asserts, or a JSON list of them."""
 
 import ast
+import unittest
 from types import CodeType, ModuleType
 from typing import Any
 
 from rl_train_slime.rewards.harness.label_forms import script_of
 from rl_train_slime.rewards.harness.python_tests import Compile, Give
+from rl_train_slime.rewards.harness.skips import Skips
 from rl_train_slime.rewards.harness.tally import Tally, describe
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -33,12 +35,16 @@ class AssertScript:
             raise ValueError("it runs no assert")
         self._steps: list[tuple[int, bool, CodeType]] = []
 
+    def with_source(self, source: str) -> "AssertScript":
+        return AssertScript(source)
+
     def compile(self, compile_statements: Compile, answers_names: frozenset[str]) -> None:
+        self._skips = Skips(self.source, self.tree.body, answers_names)
         for node, is_test in zip(self.tree.body, self._is_test, strict=True):
             self._steps.append((node.lineno, is_test, compile_statements([node])))
 
     def run(self, tests: ModuleType, answers_values: list[Any], give: Give) -> Tally:
-        failures = []
+        failures, total = [], self.total
         given: dict[str, object] = {}
         for line, is_test, code in self._steps:
             try:
@@ -50,10 +56,13 @@ class AssertScript:
             except MemoryError:
                 raise
             except BaseException as error:
+                if is_test and isinstance(error, unittest.SkipTest) and self._skips.is_the_tests_own(error):
+                    total -= 1
+                    continue
                 failures.append(f"line {line}: {describe(error)}")
                 if not is_test:
                     return Tally(0, self.total, failures[0])
-        return Tally(self.total - len(failures), self.total, failures[0] if failures else "")
+        return Tally(total - len(failures), total, failures[0] if failures else "")
 
 
 def _calls_to_uncalled_tests(tree: ast.Module) -> list[str]:
@@ -78,10 +87,15 @@ def _is_test_case(node: ast.ClassDef) -> bool:
 
 def _calls_to_methods(node: ast.ClassDef) -> list[str]:
     """Each is an assert, so that it counts as a test. `debug` runs one with its set-up, and lets a failure out."""
-    names = [each.name for each in node.body if isinstance(each, ast.FunctionDef) and each.name.startswith("test")]
+    methods = (each for each in node.body if isinstance(each, ast.FunctionDef) and not _is_expected_to_fail(each))
+    names = [each.name for each in methods if each.name.startswith("test")]
     if not _is_test_case(node):
         return [f"assert {node.name}().{name}() or True" for name in names]
     return [f"{node.name}.setUpClass()", *(f"assert {node.name}({name!r}).debug() or True" for name in names)]
+
+
+def _is_expected_to_fail(method: ast.FunctionDef) -> bool:
+    return any(ast.unparse(decorator).endswith("expectedFailure") for decorator in method.decorator_list)
 
 
 def _is_unittest_main(node: ast.stmt) -> bool:

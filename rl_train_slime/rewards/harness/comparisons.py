@@ -9,9 +9,10 @@ import re
 import sys
 from collections import UserDict, UserList, deque
 from collections.abc import Callable, Collection
-from types import FunctionType
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
+from rl_train_slime.rewards.crossing.referee import converts_to
 from rl_train_slime.rewards.harness.names import ANSWERS_FILES, SOLUTION, TESTS_FILE
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
@@ -28,6 +29,7 @@ class Shield:
 
     def __init__(self, tests_source: str) -> None:
         self._tests_source = tests_source
+        self._classes_made = set(re.findall(r"\b[A-Z]\w*\(", tests_source))
 
     def __call__(self, value: Any) -> Any:
         kind = type(value)
@@ -36,6 +38,9 @@ class Shield:
         if issubclass(kind, UserList | UserDict):
             return self(value.data)
         decides = self._lets_the_answer_decide(kind)
+        if issubclass(kind, SimpleNamespace) and not decides:
+            shielded = self(vars(value))
+            return value if shielded is vars(value) else SimpleNamespace(**shielded)
         if issubclass(kind, dict):
             pairs = list(dict.items(value))
             shielded = self._items(pairs)
@@ -54,6 +59,8 @@ class Shield:
         if type(item) in _ATOMS and type(container) in (set, frozenset, dict):
             return item in container  # Walking the container would turn a loop of look-ups quadratic.
         own = self._lets_the_answer_decide(type(container))
+        if own and f"{type(container).__name__}(" in self._classes_made:
+            return item in container  # Its `in` is under test.
         return self(item) in (_Opaque(container) if own else self(container))
 
     def _items(self, items: Collection[Any]) -> Collection[Any]:
@@ -86,6 +93,8 @@ def _is_trusted(kind: type) -> bool:
 
 def _between_own_objects(operation: Callable[[Any, Any], Any]) -> Callable[["_Opaque", Any], Any]:
     def method(self: "_Opaque", other: Any) -> Any:
+        if operation in (operator.eq, operator.ne) and converts_to(self._own, other):
+            return operation(self._own, other)
         if type(other) is not _Opaque or _accepts_anything(operator.eq, self._own, other._own):
             return NotImplemented
         return operation(self._own, other._own)

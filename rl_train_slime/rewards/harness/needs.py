@@ -1,11 +1,13 @@
 """What a label's tests need, judged from their source alone: the answer has no say in it."""
 
 import ast
+import builtins
 import sys
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 from typing import TypeGuard
 
+from rl_train_slime.rewards.crossing.classes import DATA_CLASSES, SPECIAL_ATTRIBUTES, SPECIAL_METHODS
 from rl_train_slime.rewards.crossing.referee import Habits
 from rl_train_slime.rewards.crossing.surroundings import SETTING_BEHIND
 from rl_train_slime.rewards.harness.names import SOLUTION
@@ -35,12 +37,22 @@ MODULE_ALIASES = {
     "ET": "xml",
 }
 UNIMPORTED_MODULES = sys.stdlib_module_names | _words("numpy pytest pandas torch scipy sympy requests")
+_BUILTINS_THAT_REACH_IN = _words("__builtins__ __import__ memoryview")
 _FIXTURES_THAT_REACH_IN = _words("monkeypatch mocker caplog recwarn")
-_METHODS_THAT_REACH_IN = _words("assertWarns assertWarnsRegex assertLogs assertNoLogs")
+_ATTRIBUTES_THAT_REACH_IN = _words(
+    "assertWarns assertWarnsRegex assertLogs assertNoLogs traceback tb setflags writeable"
+)
+_SPECIAL_NAMES_THAT_WORK = (SPECIAL_ATTRIBUTES - {"__annotations__"}) | SPECIAL_METHODS | {"__init__"}
+_CONVERSIONS = _words("int float str len list tuple set frozenset sorted")
+_READ_DIRECTLY = _words("dataclass dict list set")
+"""Libraries read such an object's insides, which a stand-in lacks."""
+_CLOCKS = ("timeit", "time.time", "time.perf_counter", "time.monotonic", "time.thread_time", "time.process_time")
+_DATA_CLASS_NAMES = frozenset(kind.__name__ for kind in DATA_CLASSES)
 _MEMBERS_THAT_REACH_IN = _words(
     "patch MonkeyPatch create_autospec warns deprecated_call importorskip errstate seterr stdin argv modules "
     "set_int_max_str_digits settrace setprofile getsizeof getrefcount getcontext setcontext localcontext putenv umask "
-    "tzset process_time shares_memory may_share_memory asdict astuple is_dataclass fields get_type_hints"
+    "tzset shares_memory may_share_memory asdict astuple is_dataclass fields get_type_hints "
+    "NormalDist poly1d Polynomial dataclasses.replace"
 )
 _SEPARABLE_MEMBERS = _words("ast.literal_eval inspect.isgenerator inspect.isclass inspect.isfunction")
 _HARMLESS_IN_SYS = _words("stdout stderr __stdout__ __stderr__ maxsize float_info version_info platform")
@@ -68,8 +80,8 @@ def needs_of(nodes: Sequence[ast.AST], answers_names: Set[str]) -> Needs:
     reason = next(_reasons_for_one_process(nodes, names, paths, answers_names), "")
     habits = Habits(
         compares_identity="id" in names or any(map(_compares_identity, nodes)),
-        expects_stop_iteration="StopIteration" in names,
-        expects_memory_error="MemoryError" in names,
+        may_miss_stop_iteration=_has_loops_in_c(nodes, paths) and not _mentions(nodes, "StopIteration"),
+        expects_memory_error=_mentions(nodes, "MemoryError"),
         settings=tuple({SETTING_BEHIND[path] for path in paths.values() if path in SETTING_BEHIND}),
         lines_before_a_check=frozenset(line for node in nodes for line in _lines_before_a_check(node)),
     )
@@ -126,7 +138,7 @@ def _patches(nodes: Sequence[ast.AST]) -> bool:
 def _reasons_for_one_process(
     nodes: Sequence[ast.AST], names: Set[str], paths: dict[ast.AST, str], answers_names: Set[str]
 ) -> Iterator[str]:
-    yield from (f"use {name}" for name in sorted(names & (_FIXTURES_THAT_REACH_IN | {"__builtins__", "__import__"})))
+    yield from (f"use {name}" for name in sorted(names & (_FIXTURES_THAT_REACH_IN | _BUILTINS_THAT_REACH_IN)))
     redirections = {node.func for node in nodes if isinstance(node, ast.Call) and _patches_only_output(node)}
     excused = {part for node, path in paths.items() if path in _SEPARABLE_MEMBERS for part in ast.walk(node)}
     for node, path in paths.items():
@@ -135,8 +147,10 @@ def _reasons_for_one_process(
         module, last = path.partition(".")[0], path.rpartition(".")[2]
         if module not in _SEPARABLE_MODULES:
             yield f"use {module}"
-        elif module != SOLUTION and last in _MEMBERS_THAT_REACH_IN and node not in redirections:
+        elif module != SOLUTION and not _MEMBERS_THAT_REACH_IN.isdisjoint((last, path)) and node not in redirections:
             yield f"use {path}"
+        elif path.startswith(_CLOCKS) or (last in ("now", "utcnow") and _measures_a_duration(nodes, paths)):
+            yield f"time the answer with {path}"
         elif module != SOLUTION and isinstance(node, ast.Attribute) and not isinstance(node.ctx, ast.Load):
             if path not in _FORWARDED_STREAMS:
                 yield f"change {path}"
@@ -144,18 +158,48 @@ def _reasons_for_one_process(
             yield "wait for a callback"
     for node in nodes:
         match node:
-            case ast.ClassDef(bases=bases, keywords=keywords):
+            case ast.ClassDef(bases=bases, keywords=keywords, decorator_list=decorators):
                 parts = [part for base in (*bases, *keywords) for part in ast.walk(base)]
                 if any(_is_the_answers(part, paths, answers_names) for part in parts):
                     yield "derive a class from one of the answer's"
-            case ast.Attribute(attr=name) if name in _METHODS_THAT_REACH_IN:
+                for each in (*bases, *decorators):
+                    if (kind := ast.unparse(each).partition("(")[0].rpartition(".")[2]) in _READ_DIRECTLY:
+                        yield f"define a {kind} of their own"
+            case ast.Attribute(attr=name) if name in _ATTRIBUTES_THAT_REACH_IN:
                 yield f"use {name}"
+            case ast.Attribute(attr=name) | ast.Call(ast.Name("getattr" | "hasattr"), [_, ast.Constant(str(name)), *_]):
+                if _is_special(name) and name not in _SPECIAL_NAMES_THAT_WORK and node not in paths:
+                    yield f"use {name}"
+            case ast.Call(ast.Name("issubclass"), [_, kind]) | ast.Compare(ast.Call(ast.Name("type")), [_], [kind]) if (
+                _is_class_of_stand_ins(kind, paths, is_exact=isinstance(node, ast.Compare))
+            ):
+                yield "examine a class"
             case ast.Delete(targets=[ast.Name(), *_]):
                 yield "delete a name, which may be to finalise an object"
 
 
 def _is_the_answers(node: ast.AST, paths: dict[ast.AST, str], answers_names: Set[str]) -> bool:
     return paths.get(node, "").startswith(SOLUTION) or (isinstance(node, ast.Name) and node.id in answers_names)
+
+
+def _is_special(name: str) -> bool:
+    return name.startswith("__") and name.endswith("__")
+
+
+def _is_class_of_stand_ins(node: ast.expr, paths: dict[ast.AST, str], *, is_exact: bool) -> bool:
+    """Whether it names a library class that a stand-in's class would not really be, or derive from."""
+    name = node.id if isinstance(node, ast.Name) and isinstance(vars(builtins).get(node.id), type) else ""
+    path = paths.get(node, name)
+    last = path.rpartition(".")[2]
+    is_real = last.endswith(("Error", "Exception", "Warning")) or (is_exact and last in _DATA_CLASS_NAMES)
+    return bool(path) and not is_real and not path.startswith((SOLUTION, "numpy"))
+
+
+def _measures_a_duration(nodes: Sequence[ast.AST], paths: dict[ast.AST, str]) -> bool:
+    """Whether they subtract one time from another, and not only a `timedelta`."""
+    differences = (node for node in nodes if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Sub))
+    readings = sum(path.endswith((".now", ".utcnow")) for path in paths.values())
+    return readings > 1 and any(isinstance(difference.right, ast.Name) for difference in differences)
 
 
 def _patches_only_output(call: ast.Call) -> bool:
@@ -167,11 +211,35 @@ def _makes_callbacks(nodes: Sequence[ast.AST], names: Set[str]) -> bool:
     return any(helpers) or any(isinstance(node, ast.Lambda) for node in nodes) or bool(names & {"Mock", "MagicMock"})
 
 
+def _mentions(nodes: Sequence[ast.AST], name: str) -> bool:
+    return any(
+        (isinstance(node, ast.Name) and node.id == name) or (isinstance(node, ast.Constant) and node.value == name)
+        for node in nodes
+    )
+
+
+def _has_loops_in_c(nodes: Sequence[ast.AST], paths: dict[ast.AST, str]) -> bool:
+    """Whether an iterator of theirs may call the answer. A generator cannot hide a StopIteration, but these do."""
+    calls = (node for node in nodes if isinstance(node, ast.Call) and node.args)
+    harmless = {call.func for call in calls if isinstance(call.args[0], ast.Name) and call.args[0].id in _CONVERSIONS}
+    return (
+        any(node.id in ("map", "filter") and node not in harmless for node in nodes if isinstance(node, ast.Name))
+        or any(path.startswith("itertools") for path in paths.values())
+        or any(isinstance(node, ast.FunctionDef) and node.name in ("__next__", "__getitem__") for node in nodes)
+        or any(_is_call_to(node, "iter") and len(node.args) > 1 for node in nodes)
+    )
+
+
+def _is_call_to(node: ast.AST, name: str) -> TypeGuard[ast.Call]:
+    return isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id == name
+
+
 def _compares_identity(node: ast.AST) -> bool:
+    """A NaN in a container matches by identity too."""
     match node:
         case ast.Compare(ops=[ast.Is() | ast.IsNot(), *_], comparators=[right, *_]):
             return not isinstance(right, ast.Constant)
-        case ast.Attribute(attr="assertIs" | "assertIsNot"):
+        case ast.Attribute(attr="assertIs" | "assertIsNot" | "nan") | ast.Name(id="nan") | ast.Constant(value="nan"):
             return True
     return False
 
@@ -184,4 +252,7 @@ def _lines_before_a_check(node: ast.AST) -> range:
 
 
 def _is_a_check(node: ast.AST) -> TypeGuard[ast.Assert | ast.Attribute]:
-    return isinstance(node, ast.Assert) or (isinstance(node, ast.Attribute) and node.attr.startswith("assert"))
+    """`assert False` marks a line that is meant to be skipped."""
+    if isinstance(node, ast.Assert):
+        return not isinstance(node.test, ast.Constant)
+    return isinstance(node, ast.Attribute) and node.attr.startswith("assert")

@@ -7,15 +7,17 @@ inherits a configured pytest and pays only for its own tests.
 import ast
 import itertools
 import os
+import unittest
 from collections.abc import Callable, Generator
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import pytest
 
 from rl_train_slime.rewards.harness.names import TESTS_FILE
 from rl_train_slime.rewards.harness.python_tests import Compile, Give
+from rl_train_slime.rewards.harness.skips import Skips
 from rl_train_slime.rewards.harness.steering import steered_tests, test_functions
 from rl_train_slime.rewards.harness.tally import NO_TESTS, NOT_COLLECTED, CollectionError, Tally, describe
 
@@ -25,6 +27,7 @@ _UNUSED_PLUGINS = (
     *("setuponly", "setupplan", "unraisableexception", "threadexception", "terminal"),
 )
 _LOG_CAPTURE = "logging-plugin"
+_SKIPS = (pytest.skip.Exception, pytest.xfail.Exception, unittest.SkipTest)
 
 
 def in_a_session(serve: Callable[["Runner"], None]) -> None:
@@ -39,6 +42,13 @@ class _InMemoryModule(pytest.Module):
 
     def _getobj(self) -> ModuleType:
         return self.module_object
+
+
+class _Result(NamedTuple):
+    failure: str | None
+    """Why it was not a plain pass."""
+    skips: list[BaseException] | None = None
+    """The skips that it raised, if it was skipped or marked as expected to fail."""
 
 
 class Runner:
@@ -78,9 +88,9 @@ class Runner:
     def pytest_runtest_makereport(
         self, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        report = yield
-        if call.excinfo:
-            self._errors.append(call.excinfo.value)
+        raised = call.excinfo
+        report = yield  # For unittest, pytest may now have put another error in its place.
+        self._errors += (each.value for each in (raised, call.excinfo) if each)
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -97,8 +107,7 @@ class Runner:
             raise CollectionError(self._collection_errors[0])
         return items
 
-    def failure_of(self, item: pytest.Item, following: pytest.Item | None) -> str | None:
-        """Run one test. Only a plain pass is no failure, since the answer can cause a skip."""
+    def run(self, item: pytest.Item, following: pytest.Item | None) -> _Result:
         self._reports, self._errors = [], []
         # Nobody reads pytest's account of a failure or of where a test is, and both take longer than most tests.
         vars(item)["location"] = (TESTS_FILE, None, item.name)
@@ -106,9 +115,12 @@ class Runner:
         item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
         if any(isinstance(error, MemoryError) for error in self._errors):
             raise MemoryError
-        if any(report.when == "call" for report in self._reports) and all(report.passed for report in self._reports):
-            return None
-        return f"{item.name[:100]}: {describe(self._errors[0]) if self._errors else 'did not pass'}"
+        failure = f"{item.name[:100]}: {describe(self._errors[0]) if self._errors else 'did not pass'}"
+        if any(report.failed for report in self._reports):
+            return _Result(failure)
+        if any(report.skipped or hasattr(report, "wasxfail") for report in self._reports):
+            return _Result(failure, [error for error in self._errors if isinstance(error, _SKIPS)])
+        return _Result(None if any(report.when == "call" for report in self._reports) else failure)
 
 
 class PytestFile:
@@ -123,8 +135,12 @@ class PytestFile:
         self.total = len(test_functions(self.tree.body))
         self._uses_caplog = "caplog" in label
 
+    def with_source(self, source: str) -> "PytestFile":
+        return PytestFile(self._runner, source)
+
     def compile(self, compile_statements: Compile, answers_names: frozenset[str]) -> None:
-        self._steered = steered_tests(self.tree.body, answers_names)
+        self._skips = Skips(self.source, self.tree.body, answers_names)
+        self._steered = steered_tests(self.tree.body, answers_names, self._skips)
         self._code = compile_statements(self.tree.body)
 
     def run(self, tests: ModuleType, answers_values: list[Any], give: Give) -> Tally:
@@ -132,18 +148,19 @@ class PytestFile:
             self._runner.capture_logs()
         try:
             exec(self._code, vars(tests))
-            collected = self._runner.collect(tests, answers_values)
+            items = self._runner.collect(tests, answers_values)
         except MemoryError:
             raise
         except BaseException as error:
             return Tally(0, self.total, f"{NOT_COLLECTED}: {describe(error)}")
-        items = [item for item in collected if _function_of(item) in self._steered or not _switched_off(item)]
         # However many tests the answer's values make of one function, or none, it counts once.
         outcomes: dict[object, str | None] = {}
         for item, following in zip(items, [*items[1:], None], strict=False):
-            failure = self._runner.failure_of(item, following)
-            key = _function_of(item) if _function_of(item) in self._steered else item
-            outcomes[key] = outcomes.get(key) or failure
+            failure, skips = self._runner.run(item, following)
+            if (function := _function_of(item)) in self._steered:
+                outcomes[function] = outcomes.get(function) or failure
+            elif skips is None or not all(map(self._skips.is_the_tests_own, skips)):
+                outcomes[item] = failure
         for name in sorted(self._steered - outcomes.keys()):
             outcomes[name] = f"{name}: did not run"
         return Tally.of(list(outcomes.values())) if outcomes else Tally(0, 0, NO_TESTS)
@@ -151,14 +168,3 @@ class PytestFile:
 
 def _function_of(item: pytest.Item) -> str:
     return item.nodeid.partition("::")[2].partition("[")[0]
-
-
-def _switched_off(item: pytest.Item) -> bool:
-    """The tests' own marks say that this one proves nothing, so it counts neither way."""
-    for mark in item.iter_markers():
-        if mark.name == "skip":
-            return True
-        conditions = mark.args or (mark.kwargs.get("condition", True),)
-        if mark.name in ("skipif", "xfail") and any(value and not isinstance(value, str) for value in conditions):
-            return True
-    return False

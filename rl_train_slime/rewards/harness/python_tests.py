@@ -12,7 +12,7 @@ from functools import partial
 from types import CodeType, ModuleType
 from typing import Any, Protocol
 
-from rl_train_slime.rewards.harness import guest
+from rl_train_slime.rewards.harness import exhausting, guest
 from rl_train_slime.rewards.harness.comparisons import Rewriter, Shield
 from rl_train_slime.rewards.harness.lending import Lender, Live
 from rl_train_slime.rewards.harness.names import SOLUTION, TESTS_FILE, Uses
@@ -20,6 +20,7 @@ from rl_train_slime.rewards.harness.needs import needs_of
 from rl_train_slime.rewards.harness.program import Program, choose_program
 from rl_train_slime.rewards.harness.remote_answer import RemoteAnswer, with_remote_answer
 from rl_train_slime.rewards.harness.tally import Tally, describe
+from rl_train_slime.rewards.harness.tampering import MUST_FAIL, Machinery, Tampering, words_of
 from rl_train_slime.sandbox import Host
 
 _GLOBAL_STATEMENT = re.compile(r"^\s*global +([\w, ]+)", re.MULTILINE)
@@ -41,6 +42,9 @@ class Suite(Protocol):
     """It is written as if it came after the answer in one file, and so shared its global names."""
     gifts: frozenset[str]
     """The names that it defines for the answer to use."""
+
+    def with_source(self, source: str) -> "Suite":
+        """Other tests in the same form."""
 
     def compile(self, compile_statements: Compile, answers_names: frozenset[str]) -> None:
         """Called once, after which `tree` is spent."""
@@ -67,6 +71,12 @@ class PythonTests:
         reason = self._needs.one_process_because
         self.note = f"the tests ran in one process with the answer, because they {reason}" if reason else ""
         _drop_star_imports(nodes)
+        if reason:
+            self._watched = words_of(nodes)
+            self._must_fail = suite.with_source(MUST_FAIL)
+            self._must_fail.compile(self._compile, frozenset())
+        else:
+            exhausting.mark_exhausted(nodes)
         suite.compile(self._compile, answers_names)
 
     def grade(self, prompt: str, blocks: list[str], host: Host) -> Tally:
@@ -92,6 +102,7 @@ class PythonTests:
     def _run_apart(self, lender: Lender, rebound: frozenset[str], answer: RemoteAnswer) -> Tally:
         values = {name: lender.value_for(name, value) for name, value in answer.values.items()}
         names = vars(builtins) | {name: value for name, value in values.items() if name in lender.expected.lent}
+        names[exhausting.MARKER] = exhausting.marker_for(answer.to_be_exhausted)
         if rebound:
             names = Live(names, rebound, lambda name: lender.value_for(name, answer.get(name)))
         tests = self._tests_module(names)
@@ -107,6 +118,7 @@ class PythonTests:
 
     def _grade_in_this_process(self, program: Program, lender: Lender, rebound: frozenset[str]) -> Tally:
         own_builtins, own_math = dict(vars(builtins)), dict(vars(math))  # Taken before the answer can change them.
+        machinery = Machinery(*self._watched)
         try:
             space = vars(_load_here(program))
         except MemoryError:
@@ -116,6 +128,7 @@ class PythonTests:
         finally:
             vars(builtins).update(own_builtins)  # The test runner relies on them too.
             vars(math).update(own_math)
+            machinery.check()
         lent = {name: lender.value_for(name, space[name]) for name in lender.expected.lent if name in space}
         patched = frozenset(_PATCHED_BUILTIN.findall(self._suite.source)) & own_builtins.keys()
         names = Live(
@@ -126,7 +139,14 @@ class PythonTests:
         tests = self._tests_module(names)
         if self._suite.follows_the_answer and "__main__." in self._suite.source:  # That is where it patches the answer.
             sys.modules["__main__"] = sys.modules[SOLUTION]
-        return self._suite.run(tests, list(space.values()), space.__setitem__)
+        tally = self._suite.run(tests, list(space.values()), space.__setitem__)
+        control = self._must_fail.run(
+            self._tests_module(own_builtins | {Rewriter.NAME: Shield("")}), [], space.__setitem__
+        )
+        machinery.check()
+        if control.passed or not control.total:
+            raise Tampering("a test that has to fail did not")
+        return tally
 
     def _tests_module(self, names: dict[str, Any]) -> ModuleType:
         """The answer's names go among the builtins, where no test runner looks for tests or fixtures."""

@@ -22,6 +22,7 @@ class RemoteAnswer:
         self._module, names, *values = link.loaded()
         self.values: dict[str, Any] = dict(zip(names, values, strict=True))
         """Those of the names that were asked for which the answer defines."""
+        link.referee.note_module(self._module)
         for name, value in self.values.items():
             link.referee.note_name(name, value)
 
@@ -33,6 +34,9 @@ class RemoteAnswer:
 
     def set(self, name: str, value: Any) -> None:
         setattr(self._module, name, value)
+
+    def to_be_exhausted(self, items: Any) -> Any:
+        return self._link.to_be_exhausted(items)
 
 
 def with_remote_answer(

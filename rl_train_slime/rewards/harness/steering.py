@@ -4,6 +4,7 @@ import ast
 from collections.abc import Sequence, Set
 
 from rl_train_slime.rewards.harness.names import SOLUTION
+from rl_train_slime.rewards.harness.skips import Skips
 
 Decorated = tuple[ast.FunctionDef, list[ast.expr]]
 """A function, with its own decorators and those of its classes."""
@@ -20,14 +21,18 @@ def test_functions(body: Sequence[ast.stmt], prefix: str = "", outer: Sequence[a
     return functions
 
 
-def steered_tests(body: Sequence[ast.stmt], answers_names: Set[str]) -> set[str]:
+def steered_tests(body: Sequence[ast.stmt], answers_names: Set[str], skips: Skips) -> set[str]:
     names = {*answers_names, SOLUTION} - {"pytest"}
     for node in body:
         if isinstance(node, ast.Assign) and not _is_written_out(node.value) and _mentions(node.value, names):
             names |= {part.id for target in node.targets for part in ast.walk(target) if isinstance(part, ast.Name)}
         elif isinstance(node, ast.FunctionDef) and _is_steered(node, node.decorator_list, names):
             names.add(node.name)
-    return {name for name, (node, decorators) in test_functions(body).items() if _is_steered(node, decorators, names)}
+    return {
+        name
+        for name, (node, decorators) in test_functions(body).items()
+        if _is_steered(node, decorators, names) or skips.are_steered(decorators)
+    }
 
 
 def _is_steered(function: ast.FunctionDef, decorators: Sequence[ast.expr], names: Set[str]) -> bool:
