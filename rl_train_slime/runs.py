@@ -99,7 +99,7 @@ class RunDir:
         write_jsonl(self.data_file(split), map(vars, rows))
 
     def rows(self, split: Split) -> list[Row]:
-        return read_rows(str(self.data_file(split)))
+        return read_rows(str(self.data_file(split)), verbatim=True)
 
     def write_recipe(self, recipe: Recipe) -> None:
         write_json(self.recipe_file, {"format_version": FORMAT_VERSION, **recipe.model_dump()})

@@ -13,7 +13,7 @@ from rl_train_slime.models.source import ModelSource
 from rl_train_slime.rehearsal import stand_in
 
 OWN_VARIABLES = ("WANDB_API_KEY", "RAY_AUTH_TOKEN", "CUDA_VISIBLE_DEVICES", "RL_TRAIN_", "REWARD_MODEL_", "EXEC_")
-OWN_VARIABLES += ("OPENAI_API_", "JUDGE_", "WASM_FUEL", "TIMEOUT", "MAX_WORKERS")
+OWN_VARIABLES += ("OPENAI_API_", "JUDGE_", "WASM_FUEL", "TIMEOUT", "MAX_WORKERS", "EVAL_API_KEY", "OPENAI_BASE_URL")
 HOLD_NAMESPACE = """
 import sys
 from rl_train_slime.launch.linux import enter_loopback_namespace

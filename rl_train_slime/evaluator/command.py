@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from rl_train_slime.data.outputs import check_apart
 from rl_train_slime.data.reading import is_pipe
 from rl_train_slime.data.spool import Spool
 from rl_train_slime.errors import UserError, printable
@@ -37,6 +38,8 @@ def evaluate(options: Options) -> Summary:
     options.check(benchmark)
     folder = EvalDir(options.out)
     folder.check_usable()
+    given = [Path(path) for path in (options.samples, file) if path]
+    check_apart([folder.answers.path, folder.verdicts.path, folder.scores.path], given, lambda _: False)
     kept = folder.settings_to_keep()
     options, from_run, notes = _with_run(options, benchmark, file, kept)
     recipe = grading_recipe(options.reward or "kodcode", [*benchmark.settings, *options.grading_overrides])

@@ -12,15 +12,14 @@ from rl_train_slime.evaluator.journal import Journal
 from rl_train_slime.evaluator.samples import Keyed, Sample
 from rl_train_slime.files import folder_lock, write_json
 from rl_train_slime.models.source import read_json
-from rl_train_slime.rewards import Status
+from rl_train_slime.rewards import Status, Verdict
+from rl_train_slime.rewards.label_faults import is_label_fault
 from rl_train_slime.scoring.destination import checked_destination
 
 FORMAT_VERSION = 1
 REWARD_SOURCE, JUDGE = "reward_source", "judge"
 _REGRADING = (REWARD_SOURCE, JUDGE)
 """When one of these changes, the answers stay and their verdicts go."""
-LABELS_FAULT = "the label"
-"""How every reward starts the `detail` of an error that is the problem's fault, and not the grader's."""
 RUN = "run"
 """The training run whose settings were taken over."""
 _DIGESTS = {
@@ -40,7 +39,7 @@ class Graded(Keyed):
     @property
     def blames_label(self) -> bool:
         """Whether the grader works, but can give no verdict on this problem."""
-        return self.status == Status.ERROR and self.detail.startswith(LABELS_FAULT)
+        return is_label_fault(Verdict(None, self.status, detail=self.detail))
 
 
 class Score(BaseModel):

@@ -9,7 +9,7 @@ from rl_train_slime.data.interface import fenced
 from rl_train_slime.data.rows import text_of
 from rl_train_slime.engines.grading import grader_for
 from rl_train_slime.evaluator.benchmarks.contract import Task
-from rl_train_slime.evaluator.directory import LABELS_FAULT, Graded
+from rl_train_slime.evaluator.directory import Graded
 from rl_train_slime.evaluator.journal import Journal
 from rl_train_slime.evaluator.problems import Problems, digest_of
 from rl_train_slime.evaluator.samples import Key, Sample
@@ -66,8 +66,7 @@ def _verdicts(samples: Sequence[Sample], problems: Problems, recipe: Recipe) -> 
         with grader_for(scaled, recipe.reward, default_outage_seconds=None) as grader:
             for sample, verdict in zip(alike, grader.stream(map(answer_of, alike)), strict=True):
                 yield sample, verdict
-                if not verdict.detail.startswith(LABELS_FAULT):
-                    outage.note(Answer(sample.task_id, "", ""), verdict)
+                outage.note(Answer(sample.task_id, "", ""), verdict)
                 if outage.is_plain:
                     return
 

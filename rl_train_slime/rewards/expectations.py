@@ -5,7 +5,7 @@ import typing
 import warnings
 from dataclasses import dataclass
 
-from rl_train_slime.rewards.harness.case_lists import looks_like_cases, read_cases
+from rl_train_slime.rewards.harness.case_lists import looks_like_cases, may_name_a_function, read_cases
 from rl_train_slime.rewards.harness.label_forms import script_of, unwrapped
 from rl_train_slime.rewards.harness.lending import HOME_OF
 from rl_train_slime.rewards.harness.names import Uses
@@ -30,7 +30,7 @@ def expectations_of(label: str, prompt: str) -> Expectations:
     """Nothing for a label that is not tests. Raises one of UNREADABLE for tests that do not parse."""
     label = unwrapped(label)
     if looks_like_cases(label):
-        function = read_cases(label).function if "fn_name" in label else None
+        function = read_cases(label).function if may_name_a_function(label) else None
         return Expectations(names := frozenset(filter(None, [function])), names)
     if len(label) > MAX_PARSED_CHARACTERS or not ("assert" in label or "def test" in label):
         return Expectations()

@@ -11,7 +11,8 @@ from rl_train_slime.rewards.tags import masked
 
 END_OF_THINKING = "</think>"
 _LONGEST_STOP_TOKEN = 48
-_STOP_TOKEN = re.compile(r"(?:<[|\uff5c][^<>\s]+[|\uff5c]>|</s>|<eos>|<end_of_turn>)\Z")
+_NAMED_STOP_TOKENS = "</s> <eos> <end_of_turn> <pad> <EOT> <file_sep> <turn|> <seed:eos> [|endofturn|]"
+_STOP_TOKEN = re.compile(rf"(?:<[|\uff5c][^<>\s]+[|\uff5c]>|{'|'.join(map(re.escape, _NAMED_STOP_TOKENS.split()))})\Z")
 
 
 def starts_in_thinking(prompt: str) -> bool:

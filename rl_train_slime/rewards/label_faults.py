@@ -3,10 +3,10 @@
 import re
 
 from rl_train_slime.rewards.contract import LastingFault, Status, Verdict
-from rl_train_slime.rewards.harness.tally import INVALID_LABEL, MISSING_MODULE, NO_TESTS, TOO_COSTLY, WASM_LACKS
+from rl_train_slime.rewards.harness.tally import WASM_LACKS
 
-# A mix puts the part's name first.
-_CAUSE = re.compile(rf"(?:\w+: )?(?:{'|'.join((INVALID_LABEL, NO_TESTS, MISSING_MODULE, TOO_COSTLY, WASM_LACKS))})")
+# Every reward words a label's fault so. A mix puts the part's name first.
+_CAUSE = re.compile(rf"(?:\w+: )?(?:the label |{WASM_LACKS})")
 _ONE_PROCESS = "the tests ran in one process with the answer, because they "
 
 

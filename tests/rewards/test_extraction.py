@@ -253,3 +253,8 @@ def test_a_long_program_keeps_its_meaning():
 
 def test_a_right_block_passes_however_often_it_is_repeated(grade):
     assert grade("def test_add():\n    assert add(1, 2) == 3", *[ADD] * 1300).reward == 1
+
+
+@pytest.mark.parametrize("token", ["<pad>", "<EOT>", "<file_sep>", "<turn|>", "<seed:eos>", "[|endofturn|]"])
+def test_other_families_stop_tokens_are_dropped(token):
+    assert final_text(f"x = [EOS]\n{token}{token}\n") == "x = [EOS]"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rl_train_slime.curation.audit.auditor import DEFAULT_REPEATS, Checks, auditor_for, judging_part
 from rl_train_slime.curation.audit.evaluation_sets import held_out_rows, prepared_beside
-from rl_train_slime.curation.audit.faults import Fault, Findings
+from rl_train_slime.curation.audit.faults import Fault, Findings, is_sound
 from rl_train_slime.curation.audit.lengths import CHARACTERS_A_TOKEN, PromptLimit, context_of, tokenizer_file_of
 from rl_train_slime.curation.audit.overlap import HeldOut
 from rl_train_slime.curation.audit.solving import MOST_SEARCHED
@@ -96,7 +96,7 @@ def _write(
             )
             if isinstance(item, Input):
                 without_reference += not reference_of(item.row)
-                if clean and not findings:
+                if clean and is_sound(findings):
                     clean[0].write(item.line)
             summary.add(_named_row(item)[0], findings)
             advance()

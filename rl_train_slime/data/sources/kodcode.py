@@ -6,7 +6,7 @@ from rl_train_slime.data import prompts
 from rl_train_slime.data.reading import Record
 from rl_train_slime.data.rows import label_of, prompt_of
 from rl_train_slime.data.sources.source import Columns, Hub, Problem, Source
-from rl_train_slime.rewards.harness.case_lists import looks_like_cases
+from rl_train_slime.rewards.harness.case_lists import looks_like_cases, may_name_a_function
 
 # Such as the _I and _C of one problem's instruct and complete forms.
 _STYLE_SUFFIX = re.compile(r"(?<=\d)_[A-Z]{1,2}$")
@@ -23,7 +23,7 @@ def _convert(record: Record, columns: Columns) -> Problem:
         statement,
         label,
         record.optional_text(*columns.reference),
-        additions=[prompts.STDIO] if looks_like_cases(label) and "fn_name" not in label else [],
+        additions=[prompts.STDIO] if looks_like_cases(label) and not may_name_a_function(label) else [],
         metadata={
             "subset": record.word("subset"),
             "style": record.word("style"),

@@ -12,13 +12,13 @@ from rl_train_slime.engines.es.fitness import standardised
 from rl_train_slime.engines.es.pool import Pool
 from rl_train_slime.engines.es.worker import NOT_SENT, HeldOutBatch, Trial
 from rl_train_slime.engines.faults import FaultTally, describe_faults
-from rl_train_slime.engines.rollouts import rollout_metrics, training_reward
+from rl_train_slime.engines.rollouts import held_out_result, rollout_metrics, training_reward
 from rl_train_slime.engines.saves import last_whole
 from rl_train_slime.engines.step_line import step_line
 from rl_train_slime.errors import UserError
 from rl_train_slime.evaluation.gaming import describe_last
 from rl_train_slime.evaluation.saved_answers import Sampled, some_groups
-from rl_train_slime.evaluation.statistics import evaluate, with_model_reward
+from rl_train_slime.evaluation.statistics import with_model_reward
 from rl_train_slime.rewards import Verdict
 from rl_train_slime.runs import RunDir, Split
 
@@ -96,7 +96,7 @@ class Session:
             self._count(batch.rewarded if recipe.reward != recipe.eval_reward else ())
         sampled = [each for number in sorted(ended) for each in ended[number].sampled]
         verdicts = [each.verdict for each in sampled]
-        result = evaluate(step, verdicts, [str(row.metadata.get("family", number)) for number, row in enumerate(rows)])
+        result = held_out_result(recipe, step, verdicts, rows)
         if rewarded := [verdict for number in sorted(ended) for verdict in ended[number].rewarded]:
             result = with_model_reward(result, verdicts, rewarded)
         self._keep("eval", step, sampled)

@@ -13,9 +13,10 @@ from rl_train_slime.data.rows import Row
 from rl_train_slime.engines.faults import FaultTally, describe_faults
 from rl_train_slime.engines.grading import grader_for
 from rl_train_slime.engines.local.grading import gathered, grade_together
+from rl_train_slime.engines.rollouts import held_out_result
 from rl_train_slime.engines.tokens import templated, until_end
 from rl_train_slime.evaluation.saved_answers import Sampled, SavedAnswer, some_groups
-from rl_train_slime.evaluation.statistics import Evaluation, evaluate, with_model_reward
+from rl_train_slime.evaluation.statistics import Evaluation, with_model_reward
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.rewards import Answer, Verdict
 from rl_train_slime.rewards.catalogue import MODEL_REWARD
@@ -48,7 +49,7 @@ def evaluate_held_out(
 
     drawn = gathered(list(zip((number for number, _ in mine), answers, token_ids, strict=True)))
     verdicts = graded_by(recipe.eval_reward)
-    result = evaluate(step, verdicts, [str(rows[number].metadata.get("family", number)) for number, _, _ in drawn])
+    result = held_out_result(recipe, step, verdicts, [rows[number] for number, _, _ in drawn])
     if MODEL_REWARD in parts_of(recipe.reward):
         result = with_model_reward(result, verdicts, graded_by(recipe.reward))
     sampled = [

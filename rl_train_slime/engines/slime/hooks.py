@@ -14,7 +14,7 @@ from typing import Any
 from rl_train_slime.engines.activity import end_activity
 from rl_train_slime.engines.faults import FaultTally
 from rl_train_slime.engines.grading import grader_for
-from rl_train_slime.engines.rollouts import rollout_metrics
+from rl_train_slime.engines.rollouts import held_out_result, rollout_metrics
 from rl_train_slime.engines.slime import exclusion, trainer_hooks
 from rl_train_slime.engines.slime.context import this_recipe, this_run
 from rl_train_slime.engines.slime.samples import answer_of, as_sampled, grading_times, note, verdict_of
@@ -22,10 +22,11 @@ from rl_train_slime.engines.slime.sampling import take_dropped
 from rl_train_slime.engines.slime.saves import has_critic
 from rl_train_slime.evaluation.gaming import describe_last
 from rl_train_slime.evaluation.saved_answers import Sampled, some_groups
-from rl_train_slime.evaluation.statistics import evaluate, with_model_reward
+from rl_train_slime.evaluation.statistics import with_model_reward
 from rl_train_slime.files import write_json
 from rl_train_slime.rewards import Grader, GraderFault, Status, Verdict
 from rl_train_slime.rewards.catalogue import MODEL_REWARD
+from rl_train_slime.rewards.label_faults import is_label_fault
 from rl_train_slime.rewards.mix import parts_of
 from rl_train_slime.runs import RUN_DIR_VARIABLE
 from rl_train_slime.sandbox import Limits
@@ -64,7 +65,9 @@ def _count(verdicts: list[Verdict], args: Any, *, trained_on: bool) -> None:
     """Counted as they arrive, since a dynamic sampling filter would redraw a dead grader's groups for ever."""
     try:
         for verdict in verdicts:
-            if verdict.status is Status.ERROR and trained_on and (obstacle := exclusion.obstacle(args)):
+            # A group's answers to a faulty label all get one stand-in reward, so none is favoured.
+            is_graders_fault = verdict.status is Status.ERROR and not is_label_fault(verdict)
+            if is_graders_fault and trained_on and (obstacle := exclusion.obstacle(args)):
                 raise GraderFault(f"The run stops because the grader failed on an answer: {verdict.detail}\n{obstacle}")
             _tally().add(verdict)
     except GraderFault as fault:
@@ -158,7 +161,7 @@ def record_evaluation(rollout_id: int, args: Any, data: dict[str, Any], extra_me
             _count([verdict], args, trained_on=False)
             verdicts.append(verdict)
         this_run().slow_grading_file.unlink(missing_ok=True)
-    result = evaluate(step, verdicts, [str(sample.metadata.get("family", sample.prompt)) for sample in samples])
+    result = held_out_result(recipe, step, verdicts, samples)
     if MODEL_REWARD in parts_of(recipe.reward):
         result = with_model_reward(result, verdicts, rewarded)
     sampled = (as_sampled(each, str(each.prompt), verdict) for each, verdict in zip(samples, verdicts, strict=True))

@@ -3,13 +3,14 @@
 import reprlib
 from abc import ABC, abstractmethod
 
-from rl_train_slime.rewards.contract import Answer, GraderFault, Verdict
+from rl_train_slime.rewards.contract import Answer, Verdict
 from rl_train_slime.rewards.extraction import final_text, text_with_answer_block, whole_reply
+from rl_train_slime.rewards.label_faults import LabelFault
 from rl_train_slime.rewards.tags import last_tagged
 from rl_train_slime.sandbox import Limits
 
 
-class UnreadableLabel(GraderFault, ValueError):
+class UnreadableLabel(LabelFault, ValueError):
     """To a grader it is a fault, and to a reader of data a bad row."""
 
     def __init__(self, label: str, expected: str) -> None:

@@ -165,6 +165,14 @@ def test_a_fault_that_slime_would_train_on_stops_it(failing_grader, changes, rem
         asyncio.run(code_reward_kodcode.tests_rm(slime_args(**changes), sample("return x", BROKEN)))
 
 
+def test_a_faulty_label_stops_no_launcher_and_favours_no_answer():
+    samples = [sample(code) for code in ("return x", "return 0")]
+    for each in samples:
+        each.label = "def test_it(:"
+    args = slime_args(custom_reward_post_process_path=None)
+    assert graded(code_reward_kodcode.tests_rm, samples, args)[0].reward == samples[1].reward == exclusion.PLACEHOLDER
+
+
 @pytest.mark.parametrize(
     "path", [exclusion.PUBLIC_NAME, "code_reward_oci.post_process_rewards", f"{__name__}.wrapping_post_process"]
 )
