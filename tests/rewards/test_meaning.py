@@ -421,9 +421,55 @@ def test_a_script_skips_as_unittest_does(grade):
             def test_known(self): self.assertEqual(f(), 2)
             def test_steered(self):
                 if f() != 1: self.skipTest("")
+        import pytest
+        @pytest.mark.skip(reason="")
+        def test_marked(): assert f() == 3
+        def test_skipping():
+            pytest.skip()
+            assert f() == 3
     """
     verdicts = [grade(label, f"def f(): return {n}", reward="oci") for n in (1, 2)]
     assert [(verdict.tests_passed, verdict.tests_total) for verdict in verdicts] == [(2, 2), (0, 2)]
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        "def test_it():\n    try:\n        import absent\n"
+        "        assert name() == 2\n    except ImportError: pytest.skip()",
+        "@pytest.mark.parametrize('n', [None])\ndef test_it(n):\n    found = name()\n    if n is None: pytest.skip()",
+        "@pytest.mark.skipif(os.name != 'nt', reason='')\ndef test_it(): assert name() == 2",
+        "SLOW = True\ndef test_it():\n    name()\n    if SLOW and os.name == 'posix': pytest.skip()",
+        "def test_it():\n    for n in [1, 9]:\n        if n > 5: pytest.skip()\n        assert name() == n",
+    ],
+)
+def test_a_skip_that_the_tests_decide_alone_counts_neither_way(grade, test):
+    verdict = grade(f"import pytest\ndef test_other(): assert name()\n{test}", "import os\ndef name(): return 1")
+    assert (verdict.tests_passed, verdict.tests_total) == (1, 1)
+
+
+@pytest.mark.parametrize("reward", ["kodcode", "oci"])
+def test_unittests_coroutines_are_awaited(grade, reward):
+    label = """
+        import unittest
+        class Case(unittest.IsolatedAsyncioTestCase):
+            async def test_it(self): self.assertEqual(await f(), 1)
+    """
+    assert [grade(label, f"async def f(): return {n}", reward=reward).reward for n in (1, 2)] == [1, 0]
+
+
+def test_a_mock_still_compares_the_answers_objects(grade):
+    label = """
+        from unittest.mock import ANY, call, patch
+        def test_it():
+            with patch("builtins.print", autospec=True) as mock: f()
+            mock.assert_called_once_with(Point(1), ANY)
+            mock.assert_has_calls([call(Point(1), 2)])
+            assert mock.call_args.args[0].x == 1 and mock.call_args == call(Point(1), 2)
+    """
+    code = "import dataclasses\n@dataclasses.dataclass\nclass Point: x: int\ndef f(): print(Point(1), 2)"
+    verdict = grade(label, code)
+    assert verdict.status == "passed", verdict.detail
 
 
 def test_a_variable_may_have_a_modules_name(grade):

@@ -171,7 +171,7 @@ class Twins:
     def incoming(self, entries: list[Any], decode: Callable[[Any], list[Any]]) -> None:
         """New containers are made first, since any of them may hold any other, and views after their arrays."""
         new = [(number, *header) for number, header, _ in entries if type(header) is list]
-        for number, tag, *parts in sorted(new, key=lambda entry: entry[1] == VIEW.tag):
+        for number, tag, *parts in [e for e in new if e[1] != VIEW.tag] + [e for e in new if e[1] == VIEW.tag]:
             if type(number) is not int or number in self._by_number:
                 raise ValueError("not a new twin")
             if (shape := BY_TAG[tag]) is VIEW:

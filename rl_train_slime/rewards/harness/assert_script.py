@@ -56,7 +56,7 @@ class AssertScript:
             except MemoryError:
                 raise
             except BaseException as error:
-                if is_test and isinstance(error, unittest.SkipTest) and self._skips.is_the_tests_own(error):
+                if is_test and _is_a_skip(error) and self._skips.is_the_tests_own(error):
                     total -= 1
                     continue
                 failures.append(f"line {line}: {describe(error)}")
@@ -69,7 +69,7 @@ def _calls_to_uncalled_tests(tree: ast.Module) -> list[str]:
     """Defining `test_x` proves nothing, so call it unless the script does."""
     calls = {}
     for node in tree.body:
-        if isinstance(node, ast.FunctionDef) and node.name.startswith("test"):
+        if isinstance(node, ast.FunctionDef) and node.name.startswith("test") and not _is_switched_off(node):
             calls[node.name] = f"{node.name}()"
         elif isinstance(node, ast.ClassDef) and _is_test_class(node):
             calls[node.name] = "\n".join(_calls_to_methods(node))
@@ -87,15 +87,24 @@ def _is_test_case(node: ast.ClassDef) -> bool:
 
 def _calls_to_methods(node: ast.ClassDef) -> list[str]:
     """Each is an assert, so that it counts as a test. `debug` runs one with its set-up, and lets a failure out."""
-    methods = (each for each in node.body if isinstance(each, ast.FunctionDef) and not _is_expected_to_fail(each))
-    names = [each.name for each in methods if each.name.startswith("test")]
+    runs_coroutines = any("Asyncio" in ast.unparse(base) for base in node.bases)
+    methods = [each for each in node.body if isinstance(each, ast.FunctionDef | ast.AsyncFunctionDef)]
+    methods = [each for each in methods if runs_coroutines or isinstance(each, ast.FunctionDef)]
+    names = [each.name for each in methods if each.name.startswith("test") and not _is_switched_off(each)]
     if not _is_test_case(node):
         return [f"assert {node.name}().{name}() or True" for name in names]
     return [f"{node.name}.setUpClass()", *(f"assert {node.name}({name!r}).debug() or True" for name in names)]
 
 
-def _is_expected_to_fail(method: ast.FunctionDef) -> bool:
-    return any(ast.unparse(decorator).endswith("expectedFailure") for decorator in method.decorator_list)
+def _is_switched_off(test: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
+    """These decorators mean something only to a test runner."""
+    names = (ast.unparse(decorator).partition("(")[0] for decorator in test.decorator_list)
+    return any(name.endswith(("expectedFailure", "mark.skip", "mark.xfail")) for name in names)
+
+
+def _is_a_skip(error: BaseException) -> bool:
+    """pytest's goes by its name, since WASM has no pytest to import."""
+    return isinstance(error, unittest.SkipTest) or type(error).__name__ == "Skipped"
 
 
 def _is_unittest_main(node: ast.stmt) -> bool:

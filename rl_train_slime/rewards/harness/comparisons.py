@@ -8,7 +8,7 @@ import operator
 import re
 import sys
 from collections import UserDict, UserList, deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
@@ -21,6 +21,8 @@ _COLLECTIONS: tuple[Any, ...] = (list, tuple, set, frozenset, deque)
 _DECIDING = frozenset(f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge", "sub", "rsub", "contains"))
 _LENIENT = {"_ANY": "ANY"} | {f"Approx{kind}": "approx" for kind in ("Scalar", "Numpy", "Mapping", "SequenceLike")}
 _WRITTEN_IN_C = 1 << 8
+_RECORDS_OF_A_MOCK = ("call_args", "call_args_list", "mock_calls")
+_ASSERTING_CALLS = frozenset({"assert_called_with", "assert_called_once_with", "assert_any_call", "assert_has_calls"})
 _COMPARING_CALL = re.compile(r"assert\w*(Equals?|Less|Greater|In)|assert_equal|\w*array_equal")
 
 
@@ -29,7 +31,6 @@ class Shield:
 
     def __init__(self, tests_source: str) -> None:
         self._tests_source = tests_source
-        self._classes_made = set(re.findall(r"\b[A-Z]\w*\(", tests_source))
 
     def __call__(self, value: Any) -> Any:
         kind = type(value)
@@ -49,19 +50,36 @@ class Shield:
             if issubclass(kind, base):
                 items = value if kind is base else list(base.__iter__(value))
                 shielded = self._items(items)
+                if kind.__name__ == "_Call" and not decides:  # A mock's record of a call.
+                    return value if shielded is items else kind(tuple(shielded), two=len(items) == 2)
                 return base(shielded) if decides or shielded is not items else value
         if not decides:
             return value
         plain = next((read for base, read in _PLAIN_VALUE_OF.items() if issubclass(kind, base)), _Opaque)
         return plain(value)
 
-    def contains(self, item: Any, container: Any) -> bool:
+    def contains(self, item: Any, container: Any, is_made_by_tests: bool) -> bool:
         if type(item) in _ATOMS and type(container) in (set, frozenset, dict):
             return item in container  # Walking the container would turn a loop of look-ups quadratic.
         own = self._lets_the_answer_decide(type(container))
-        if own and f"{type(container).__name__}(" in self._classes_made:
+        if own and is_made_by_tests:
             return item in container  # Its `in` is under test.
         return self(item) in (_Opaque(container) if own else self(container))
+
+    def asserting_calls(self, mock: Any, name: str) -> Any:
+        """Return a mock's method such as `assert_called_with`, which then sees shielded arguments in its records."""
+
+        def check(*arguments: Any, **keywords: Any) -> Any:
+            records = {record: getattr(mock, record) for record in _RECORDS_OF_A_MOCK}
+            try:
+                for record, calls in records.items():
+                    setattr(mock, record, self(calls))
+                return getattr(mock, name)(*self(arguments), **self(keywords))
+            finally:
+                for record, calls in records.items():
+                    setattr(mock, record, calls)
+
+        return check if hasattr(mock, "call_args_list") else getattr(mock, name)
 
     def _items(self, items: Collection[Any]) -> Collection[Any]:
         """The very same collection if no item needs a shield."""
@@ -139,12 +157,19 @@ class Rewriter(ast.NodeTransformer):
 
     NAME = "__shield__"
 
+    def __init__(self, nodes: Sequence[ast.AST] = ()) -> None:
+        assignments = (node for node in nodes if isinstance(node, ast.Assign) and _is_construction(node.value))
+        made = {target for node in assignments for target in node.targets}
+        stored = [node for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
+        self._only_constructed = {node.id for node in stored} - {node.id for node in stored if node not in made}
+
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
         self.generic_visit(node)
         match node.ops:
             case [ast.In() | ast.NotIn() as membership]:
-                method = ast.Attribute(ast.Name(self.NAME, ast.Load()), "contains", ast.Load())
-                found = ast.Call(method, [node.left, *node.comparators], [])
+                [container] = node.comparators
+                is_made = _is_construction(container) or getattr(container, "id", "") in self._only_constructed
+                found = self._call("contains", node.left, container, ast.Constant(is_made))
                 rewritten = found if isinstance(membership, ast.In) else ast.UnaryOp(ast.Not(), found)
                 return ast.copy_location(rewritten, node)
         if not any(isinstance(op, ast.Is | ast.IsNot) for op in node.ops):
@@ -158,9 +183,18 @@ class Rewriter(ast.NodeTransformer):
                 difference.left, difference.right = self._shielded(difference.left), self._shielded(difference.right)
             case ast.Call(func=ast.Attribute(attr=name)) if _COMPARING_CALL.fullmatch(name):
                 node.args = list(map(self._shielded, node.args))
+            case ast.Call(func=ast.Attribute(mock, name)) if name in _ASSERTING_CALLS:
+                node.func = ast.copy_location(self._call("asserting_calls", mock, ast.Constant(name)), node)
         return node
+
+    def _call(self, method: str, *arguments: ast.expr) -> ast.expr:
+        return ast.Call(ast.Attribute(ast.Name(self.NAME, ast.Load()), method, ast.Load()), list(arguments), [])
 
     def _shielded(self, operand: ast.expr) -> ast.expr:
         if isinstance(operand, ast.Constant | ast.Starred):
             return operand
         return ast.copy_location(ast.Call(ast.Name(self.NAME, ast.Load()), [operand], []), operand)
+
+
+def _is_construction(node: ast.expr) -> bool:
+    return isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and node.func.id[0].isupper()

@@ -69,6 +69,8 @@ class Needs:
     leave_no_trace: bool
     """They change nothing outside their own module, so their process may go on to other answers and labels."""
     habits: Habits
+    library_names: frozenset[str]
+    """The full name of everything that they use from a library."""
     borrowed_modules: dict[str, str]
     """Names that they use as modules and expect from the answer, with each module's own name."""
 
@@ -86,12 +88,13 @@ def needs_of(nodes: Sequence[ast.AST], answers_names: Set[str]) -> Needs:
         lines_before_a_check=frozenset(line for node in nodes for line in _lines_before_a_check(node)),
     )
     leaves_trace = not names.isdisjoint(_LEAVING_A_TRACE) or any(map(_may_leave_a_trace, paths.values()))
+    used = frozenset(path for path in paths.values() if path.partition(".")[0] != SOLUTION)
     borrowed = {
         node.id: path
         for node, path in paths.items()
         if isinstance(node, ast.Name) and node.id in answers_names and path in _SEPARABLE_MODULES - {SOLUTION}
     }
-    return Needs(reason, not (reason or leaves_trace or habits.settings), habits, borrowed)
+    return Needs(reason, not (reason or leaves_trace or habits.settings), habits, used, borrowed)
 
 
 def _may_leave_a_trace(path: str) -> bool:
@@ -174,6 +177,8 @@ def _reasons_for_one_process(
                 _is_class_of_stand_ins(kind, paths, is_exact=isinstance(node, ast.Compare))
             ):
                 yield "examine a class"
+            case ast.Await() | ast.AsyncFor() | ast.AsyncWith():
+                yield "await something"
             case ast.Delete(targets=[ast.Name(), *_]):
                 yield "delete a name, which may be to finalise an object"
 

@@ -20,7 +20,7 @@ from rl_train_slime.rewards.harness.needs import needs_of
 from rl_train_slime.rewards.harness.program import Program, choose_program
 from rl_train_slime.rewards.harness.remote_answer import RemoteAnswer, with_remote_answer
 from rl_train_slime.rewards.harness.tally import Tally, describe
-from rl_train_slime.rewards.harness.tampering import MUST_FAIL, Machinery, Tampering, words_of
+from rl_train_slime.rewards.harness.tampering import MUST_FAIL, Machinery, Tampering, patched_by
 from rl_train_slime.sandbox import Host
 
 _GLOBAL_STATEMENT = re.compile(r"^\s*global +([\w, ]+)", re.MULTILINE)
@@ -72,7 +72,7 @@ class PythonTests:
         self.note = f"the tests ran in one process with the answer, because they {reason}" if reason else ""
         _drop_star_imports(nodes)
         if reason:
-            self._watched = words_of(nodes)
+            self._patched, self._rewriter = patched_by(nodes), Rewriter(nodes)
             self._must_fail = suite.with_source(MUST_FAIL)
             self._must_fail.compile(self._compile, frozenset())
         else:
@@ -96,7 +96,7 @@ class PythonTests:
     def _compile(self, statements: list[ast.stmt]) -> CodeType:
         module = ast.Module(statements, [])
         if self._needs.one_process_because:
-            module = ast.fix_missing_locations(Rewriter().visit(module))
+            module = ast.fix_missing_locations(self._rewriter.visit(module))
         return compile(module, TESTS_FILE, "exec", dont_inherit=True)
 
     def _run_apart(self, lender: Lender, rebound: frozenset[str], answer: RemoteAnswer) -> Tally:
@@ -118,7 +118,7 @@ class PythonTests:
 
     def _grade_in_this_process(self, program: Program, lender: Lender, rebound: frozenset[str]) -> Tally:
         own_builtins, own_math = dict(vars(builtins)), dict(vars(math))  # Taken before the answer can change them.
-        machinery = Machinery(*self._watched)
+        machinery = Machinery(self._needs.library_names, self._patched)
         try:
             space = vars(_load_here(program))
         except MemoryError:

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Sequence, Set
 
 from rl_train_slime.rewards.harness.names import SOLUTION
-from rl_train_slime.rewards.harness.skips import Skips
+from rl_train_slime.rewards.harness.skips import LIBRARIES, Skips
 
 Decorated = tuple[ast.FunctionDef, list[ast.expr]]
 """A function, with its own decorators and those of its classes."""
@@ -22,7 +22,7 @@ def test_functions(body: Sequence[ast.stmt], prefix: str = "", outer: Sequence[a
 
 
 def steered_tests(body: Sequence[ast.stmt], answers_names: Set[str], skips: Skips) -> set[str]:
-    names = {*answers_names, SOLUTION} - {"pytest"}
+    names = {*answers_names, SOLUTION} - LIBRARIES
     for node in body:
         if isinstance(node, ast.Assign) and not _is_written_out(node.value) and _mentions(node.value, names):
             names |= {part.id for target in node.targets for part in ast.walk(target) if isinstance(part, ast.Name)}
