@@ -77,7 +77,8 @@ def test_uvicorn_runs_tests_from_a_copy_that_is_not_installed(packages, copy, tm
 def test_pip_is_asked_only_for_what_is_missing_and_may_replace_nothing(packages):
     succeeded(run("bash", CHECKOUT / "scripts/install.sh"))
     requirements, package = Path("pip.log").read_text().splitlines()
-    assert re.fullmatch(r".* --constraint numpy==1.26.4 --requirement math-verify\S+ plotly\S+ typer\S+", requirements)
+    missing = r"latex2sympy2_extended math-verify\S+ plotly\S+ typer\S+"
+    assert re.fullmatch(rf".* --constraint numpy==1.26.4 --requirement {missing}", requirements)
     assert package.endswith(f"--no-deps --editable {CHECKOUT}")
 
 

@@ -16,7 +16,9 @@ from rl_train_slime.errors import UserError
 OWN_MOUNTS = ["unshare", "--user", "--map-root-user", "--mount"]
 
 
-@pytest.mark.parametrize(("how", "least"), [("kill", 100), ("full", 60), ("tmpfs", 6)])
+@pytest.mark.parametrize(
+    ("how", "least"), [pytest.param("kill", 100, marks=pytest.mark.slow), ("full", 60), ("tmpfs", 6)]
+)
 def test_a_kill_or_a_full_disk_at_any_point_leaves_the_old_folder_or_the_new(how, least, tmp_path, monkeypatch):
     prefix = OWN_MOUNTS if how == "tmpfs" else []
     if prefix and run(*prefix, "mount", "-t", "tmpfs", "probe", tmp_path).returncode:

@@ -226,6 +226,7 @@ def test_an_interrupted_audit_leaves_nothing(tmp_path, stop):
     wait_for(lambda: not still_running(children))
 
 
+@pytest.mark.slow
 def test_the_real_kodcode_rows(shared, tmp_path):
     (tmp_path / "raw").mkdir()
     for file in (shared / "data/kodcode").glob("rows-*.json"):

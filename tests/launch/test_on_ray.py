@@ -63,9 +63,8 @@ def test_the_job_gets_the_plan_unchanged_and_its_status_is_ours(launch, tmp_path
     assert [file for file in (tmp_path / "r").rglob("*") if file.is_file() and SECRET in file.read_text()] == []
 
 
-@pytest.mark.parametrize(
-    "stop", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)], ids=["ctrl-c", "launcher-killed"]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "launcher-killed"])
 def test_stopping_ends_all_that_we_started_and_nothing_else(launch, stop):
     with (
         subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as bystander,

@@ -45,6 +45,7 @@ def test_only_the_length_of_the_run_changes(recipe):
     assert short.run_dir == Path(f"{recipe.run_dir}-smoke-1")
 
 
+@pytest.mark.slow
 def test_every_stage_passes_on_the_local_engine_and_no_real_run_resumes_from_it(tiny_model):
     settings = [f"model.path={tiny_model}", *BUNDLED, "run.dir=r", "data.audit_rows=0"]
     settings += ["rollout.max_tokens=16", "rollout.prompts=2", "rollout.samples=2", "train.steps=100"]

@@ -31,6 +31,7 @@ def test_it_learns_from_its_reward(arguments, family):
     assert max(row["grad_norm"] for row in rows) > 0
 
 
+@pytest.mark.slow
 def test_the_members_of_countdown_es_differ_in_fitness(loopback_only):
     succeeded(run(*loopback_only, *RL_TRAIN, "run", "countdown-es", "run.dir=r", "--rehearse"))
     assert json.loads(Path("r/model/config.json").read_text())["model_type"] == "olmo3"

@@ -143,6 +143,7 @@ def test_the_graders_figures_reach_the_row_and_what_trl_reports_to_wandb(steps):
         assert log[f"grader/{key}"] == pytest.approx(row[key])
 
 
+@pytest.mark.slow
 def test_two_processes_take_the_same_step(steps, tiny_model, loopback_only, monkeypatch, tmp_path):
     folders = [prepare(tmp_path / name, tiny_model, GROUPS[name]) for name in ("faulty", "lost groups")]
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
@@ -151,6 +152,7 @@ def test_two_processes_take_the_same_step(steps, tiny_model, loopback_only, monk
         assert_same_step(seen_in(folder), steps["clean"])
 
 
+@pytest.mark.slow
 def test_a_dead_grader_stops_the_run_with_one_message_and_a_repaired_one_goes_on(
     tiny_model, broken_reward, monkeypatch, tmp_path
 ):
