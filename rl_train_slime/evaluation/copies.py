@@ -2,12 +2,14 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping, Sequence
 
 
 def problem_digest(prompt: str | Sequence[Mapping[str, str]], label: str) -> str:
-    """The same for rows with the same label and the same words in their prompts, whatever their ids."""
-    text = prompt if isinstance(prompt, str) else " ".join(message["content"] for message in prompt)
-    digest = hashlib.sha256(json.dumps(text.split()).encode())
+    """The same for rows with the same label and prompt, whatever their ids, line endings and outer whitespace."""
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    turns = [(each.get("role"), re.sub(r"\r\n?", "\n", each["content"]).strip()) for each in messages]
+    digest = hashlib.sha256(json.dumps(turns).encode())
     digest.update(str(label).encode(errors="surrogatepass"))
     return digest.hexdigest()[:16]

@@ -89,3 +89,12 @@ def test_copies_count_towards_k_and_may_keep_their_id():
     with pytest.raises(UserError, match="also has the id 'a'"):
         evaluated(write_rows(Path("same.jsonl"), [row, row | {"label": "w1."}]), samples, "other", reward=REWARD)
     assert json.loads(Path("out/summary.json").read_text())["notes"][0].startswith("The 4 rows are 2 problems")
+
+
+def test_whitespace_inside_a_prompt_tells_problems_apart():
+    code = "if x:\n    f()\n    g()"
+    copies = [code, code.replace("\n", "\r\n"), f"\n{code} \n", [{"role": "user", "content": code}]]
+    others = ["if x:\n    f()\ng()", code.replace("    ", "\t"), code.replace("\n", " "), code.replace("f x", "f  x")]
+    rows = [{"prompt": prompt, "label": "w0."} for prompt in copies + others]
+    samples = [{"task_id": index, "response": "w0."} for index in range(len(rows))]
+    assert evaluated(write_rows(Path("rows.jsonl"), rows), samples, reward=REWARD)["problems"] == 1 + len(others)
