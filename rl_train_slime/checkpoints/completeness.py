@@ -25,7 +25,7 @@ def whole_weights(model: ModelSource) -> Safetensors:
     if model.config.get("quantization_config"):
         raise UserError(f"{model.name} is quantized. Use its bf16, fp16 or fp32 weights.")
     source = Safetensors.of(model)
-    if wrapped := [name for name in source.tensors if ".lora_" in name or ".base_layer." in name]:
+    if wrapped := adapter_layers(source):
         raise UserError(
             f"{model.name} was saved with an adapter's layers in it, which transformers would not load: "
             f"{some_of(wrapped)}. Save it again after peft's merge_and_unload."
@@ -36,6 +36,11 @@ def whole_weights(model: ModelSource) -> Safetensors:
         return source
     checked_tensors(source, architecture)
     return source
+
+
+def adapter_layers(source: Safetensors) -> list[str]:
+    """The tensors which show that the model was saved while peft wrapped it."""
+    return [name for name in source.tensors if ".lora_" in name or ".base_layer." in name]
 
 
 def checked_tensors(source: Safetensors, model: Architecture) -> dict[str, Tensor]:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from rl_train_slime.checkpoints.locations import ADAPTER_CONFIG, STATE_FILE
+from rl_train_slime.checkpoints.run_settings import SETTINGS_FILE
 from rl_train_slime.checkpoints.staging import CONFIG
 from rl_train_slime.errors import UserError
 from rl_train_slime.files import write_json
@@ -21,7 +22,7 @@ from rl_train_slime.models.source import DESCRIPTION_FILES, TEMPLATES_FOLDER, TO
 # A config or a tokenizer can name code beside it.
 COPIED = (*DESCRIPTION_FILES, "*.py")
 # These describe other weights, or a run. config.json is written last.
-NOT_COPIED = ("*.index.json", ADAPTER_CONFIG, STATE_FILE, CONFIG)
+NOT_COPIED = ("*.index.json", ADAPTER_CONFIG, STATE_FILE, SETTINGS_FILE, CONFIG)
 TOKENIZER_CONFIG, SPECIAL_TOKENS = "tokenizer_config.json", "special_tokens_map.json"
 GENERATION_CONFIG = "generation_config.json"
 VOCABULARY_FILES = (*TOKENIZER_FILES, "*.model", "*.tiktoken", "merges.txt", "vocab.txt", "added_tokens.json")

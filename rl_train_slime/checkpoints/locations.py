@@ -14,6 +14,8 @@ METADATA = ".metadata"
 ADAPTER_CONFIG = "adapter_config.json"
 # verl saves the untrained weights as the model, and all that was learnt in this folder inside it.
 VERL_ADAPTER = "lora_adapter"
+# While it trains, the model is in this folder, beside the adapter's.
+VERL_MODEL = "huggingface"
 ADAPTER_FILES = (ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin")
 ADAPTER_DEPTH = 3
 # As TRL names them. The ES engine does the same.
@@ -55,10 +57,10 @@ def latest_local_save(root: Path) -> int:
 def saved_weights(path: Path) -> Path:
     """One step's folder, of any engine, given that folder, a checkpoint root or a run directory.
 
-    For a model with an adapter inside, it is the adapter's folder.
+    For a model with an adapter, it is the adapter's folder.
     """
     step = _saved_step(path)
-    if (step / METADATA).exists() or not (adapters := adapters_in(step)):
+    if (step / METADATA).exists() or not (adapters := _adapters_of(step)):
         return step
     if len(adapters) > 1:
         raise UserError(f"{step} holds several adapters: {some_of(map(str, adapters))}. Give --input-dir one of them.")
@@ -89,13 +91,24 @@ def _saved_step(path: Path) -> Path:
     )
 
 
-def adapters_in(folder: Path, depth: int = ADAPTER_DEPTH) -> list[Path]:
+def verl_checkpoint_of(folder: Path, name: str) -> Path | None:
+    """The folder's parent, if the folder, or what it links to, has this name."""
+    return next((each.parent for each in (folder.absolute(), folder.resolve()) if each.name == name), None)
+
+
+def _adapters_of(model: Path) -> list[Path]:
+    """Those inside it. One beside it is its own only in verl's layout."""
+    checkpoint = verl_checkpoint_of(model, VERL_MODEL)
+    return _adapters_in(model) or (_adapters_in(checkpoint / VERL_ADAPTER, 0) if checkpoint else [])
+
+
+def _adapters_in(folder: Path, depth: int = ADAPTER_DEPTH) -> list[Path]:
     """The folder if it has an adapter's files, or else those inside it that do, other than our runs."""
     if any(file for pattern in ADAPTER_FILES for file in folder.glob(pattern)):
         return [folder]
     inner = sorted(folder.glob("[!.]*/")) if depth else []
     inner = [each for each in inner if not os.path.exists(RunDir(each).recipe_file)]  # noqa: PTH110 (never raises)
-    return [found for each in inner for found in adapters_in(each, depth - 1)]
+    return [found for each in inner for found in _adapters_in(each, depth - 1)]
 
 
 def _require_scale(file: Path) -> None:
@@ -107,8 +120,8 @@ def _require_scale(file: Path) -> None:
 
 
 def unmerged_adapter_problems(folder: Path | None) -> list[str]:
-    """Object to an adapter in a model's folder, for a command that reads only the model's own weights."""
-    if not (folder and (adapters := adapters_in(folder))):
+    """Object to a model's adapter, for a command that reads only the model's own weights."""
+    if not (folder and (adapters := _adapters_of(folder))):
         return []
     export = shlex.join(["rl-train", "export", "--input-dir", str(folder), "--output-dir", "MODEL"])
     return [

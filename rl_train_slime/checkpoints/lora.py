@@ -54,7 +54,7 @@ class MergedWeights:
             "merge_and_unload.",
             self._problems(config, base) if self._adapter.tensors else ["It has no tensors."],
         )
-        self._require_training()
+        require_training(self._adapter)
         self.tensors = {
             name: Tensor.of_floats("F32", tensor.shape) if tensor.dtype in FLOAT_BYTES else tensor
             for name, tensor in self._base.tensors.items()
@@ -82,16 +82,6 @@ class MergedWeights:
             ],
         }
         return [f"{fault}: {some_of(names)}." for fault, names in faults.items() if names]
-
-    def _require_training(self) -> None:
-        folder = self._adapter.folder
-        if broken := [name for name in self._adapter.tensors if not np.isfinite(self._read_whole(name)).all()]:
-            raise UserError(f"{folder} has NaN or infinity in {some_of(broken)}. Export an earlier checkpoint.")
-        if not any(down.any() and up.any() for down, up in map(self._factors, self._modules.values())):
-            raise UserError(
-                f"The adapter in {folder} changes nothing: each layer has a factor that is all zeros, as before "
-                "training. Export a checkpoint that has learnt something, or use the base model."
-            )
 
     def _base_name(self, module: str) -> str:
         """Some files, such as GPT-2's, leave out the name of the model's body."""
@@ -121,12 +111,27 @@ class MergedWeights:
 
     def _factors(self, module: str) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
         """Two matrices whose product has the weight's shape."""
-        down, up = (self._read_whole(_factor_name(module, factor)) for factor in "AB")
+        down, up = (_read_whole(self._adapter, _factor_name(module, factor)) for factor in "AB")
         return (down.T, up.T) if self._transposed else (up, down)
 
-    def _read_whole(self, name: str) -> NDArray[np.float32]:
-        tensor = self._adapter.tensors[name]
-        return as_float32(self._adapter.read(name, range(tensor.rows)), tensor.dtype)
+
+def require_training(adapter: Safetensors) -> None:
+    """Refuse an adapter that has diverged, or that is only LoRA factors whose products are zero."""
+    floats = [name for name, tensor in adapter.tensors.items() if tensor.dtype in FLOAT_BYTES]
+    if broken := [name for name in floats if not np.isfinite(_read_whole(adapter, name)).all()]:
+        raise UserError(f"{adapter.folder} has NaN or infinity in {some_of(broken)}. Use an earlier checkpoint.")
+    modules = {name: match[1] for name in floats if (match := FACTOR_NAME.fullmatch(name))}
+    unchanged = {module for name, module in modules.items() if not _read_whole(adapter, name).any()}
+    if all(modules.get(name) in unchanged for name in adapter.tensors):
+        raise UserError(
+            f"The adapter in {adapter.folder} changes nothing: each layer has a factor that is all zeros, as before "
+            "training. Use a checkpoint that has learnt something, or the base model."
+        )
+
+
+def _read_whole(adapter: Safetensors, name: str) -> NDArray[np.float32]:
+    tensor = adapter.tensors[name]
+    return as_float32(adapter.read(name, range(tensor.rows)), tensor.dtype)
 
 
 def _factor_name(module: str, factor: str) -> str:

@@ -47,11 +47,18 @@ def fetch_usable_model(model: ModelSource) -> ModelSource:
 
 def flaws_of(model: ModelSource) -> list[str]:
     found = ["its weights are not in safetensors"] if model.pickled_files() else []
-    return found + ["its byte-level tokenizer is labelled as Llama's"] * _mislabels_tokenizer(model)
+    return found + ["its byte-level tokenizer is labelled as Llama's"] * _mislabels_tokenizer(Path(model.location))
 
 
-def _mislabels_tokenizer(model: ModelSource) -> bool:
-    config, tokenizer = Path(model.location, _TOKENIZER_CONFIG), Path(model.location, "tokenizer.json")
+def relabel_tokenizer(copy: Path) -> None:
+    """Correct, in place, a byte-level tokenizer that is labelled as Llama's."""
+    if _mislabels_tokenizer(copy):
+        config = copy / _TOKENIZER_CONFIG
+        write_json(config, read_json(config) | {"tokenizer_class": "PreTrainedTokenizerFast"})
+
+
+def _mislabels_tokenizer(folder: Path) -> bool:
+    config, tokenizer = folder / _TOKENIZER_CONFIG, folder / "tokenizer.json"
     if not (config.is_file() and tokenizer.is_file()):
         return False
     is_llamas = read_json(config).get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast")
@@ -89,9 +96,7 @@ def _write_copy(model: ModelSource, target: Target) -> None:
         for file in _descriptions(folder):
             (copied := staged / file.relative_to(folder)).parent.mkdir(exist_ok=True)
             shutil.copyfile(file, copied)
-        if _mislabels_tokenizer(model):
-            as_it_is = {"tokenizer_class": "PreTrainedTokenizerFast"}
-            write_json(staged / _TOKENIZER_CONFIG, read_json(folder / _TOKENIZER_CONFIG) | as_it_is)
+        relabel_tokenizer(staged)
         if model.pickled_files():
             weights = PickledWeights(model)
             target.require_space(size := total_bytes(weights.tensors))

@@ -7,13 +7,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from rl_train_slime.checkpoints.run_settings import SYSTEM_PROMPT
 from rl_train_slime.data.fingerprints import fingerprint
 from rl_train_slime.errors import UserError, refuse_if_any
 from rl_train_slime.evaluator.generation.contract import Model, Reply, Request, Sampling
 from rl_train_slime.evaluator.generation.local import LocalModel
 from rl_train_slime.evaluator.generation.served import ServedModel
 from rl_train_slime.evaluator.journal import Journal
-from rl_train_slime.evaluator.options import SYSTEM_PROMPT, Options
+from rl_train_slime.evaluator.options import Options
 from rl_train_slime.evaluator.problems import Problems
 from rl_train_slime.evaluator.samples import MAX_ANSWERS, Key, Sample, read_samples, with_unfinished_thoughts
 from rl_train_slime.evaluator.summary import Collected

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from rl_train_slime.checkpoints.run_settings import run_of, settings_of
 from rl_train_slime.data.outputs import check_apart
 from rl_train_slime.data.reading import is_pipe
 from rl_train_slime.data.spool import Spool
@@ -20,7 +21,7 @@ from rl_train_slime.evaluator.directory import JUDGE, REWARD_SOURCE, RUN, EvalDi
 from rl_train_slime.evaluator.grading import grade
 from rl_train_slime.evaluator.options import Options
 from rl_train_slime.evaluator.problems import Problems, digest_of
-from rl_train_slime.evaluator.run_settings import arguments_added, run_of, with_run_settings
+from rl_train_slime.evaluator.run_settings import arguments_added, folder_of, with_run_settings
 from rl_train_slime.evaluator.summary import Summary
 from rl_train_slime.files import write_json
 from rl_train_slime.progress import say
@@ -77,15 +78,16 @@ def _with_run(
     options: Options, benchmark: Benchmark, file: str | None, kept: dict[str, Any]
 ) -> tuple[Options, dict[str, str], list[str]]:
     """The options with the settings of the run that --model is of, what eval.json records of that, and notes."""
-    if not (run := options.model and run_of(options.model)):
+    if not (options.model and settings_of(model := folder_of(options.model))):
         return options, {}, []
-    used = with_run_settings(options, run, benchmark, file)
+    used = with_run_settings(options, model, benchmark, file)
     added = shlex.join(arguments_added(options, used))
     if kept and RUN not in kept:  # An earlier release began it, and its answers must stay of one kind.
         note = f"These answers were begun without the run's {added}. To use that, choose another --out."
         return options, {}, [note] if added else []
     note = f"The run's settings were used. Give a baseline the same: {added}"
-    return used, {RUN: str(run.path)}, [note] if added else []
+    run = run_of(model)
+    return used, {RUN: str(run.path if run else model)}, [note] if added else []
 
 
 def _read_problems(

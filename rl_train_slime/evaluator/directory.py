@@ -21,7 +21,7 @@ REWARD_SOURCE, JUDGE = "reward_source", "judge"
 _REGRADING = (REWARD_SOURCE, JUDGE)
 """When one of these changes, the answers stay and their verdicts go."""
 RUN = "run"
-"""The training run whose settings were taken over."""
+"""The training run whose settings were taken over, or the model that carried them."""
 _DIGESTS = {
     "problems": "The problems or their tests differ.",
     "weights": "The model's files differ.",

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rl_train_slime.checkpoints.run_settings import SYSTEM_PROMPT, TEMPLATE_OPTIONS, THINKING
 from rl_train_slime.errors import UserError, refuse_if_any
 from rl_train_slime.evaluator.benchmarks.contract import Benchmark
 from rl_train_slime.evaluator.generation.contract import Sampling
@@ -17,8 +18,7 @@ from rl_train_slime.rewards import check_name
 from rl_train_slime.rewards.catalogue import MODEL_REWARD
 from rl_train_slime.rewards.mix import is_mix
 
-THINKING = "model.thinking"
-PROMPTING_KEYS = SYSTEM_PROMPT, TEMPLATE_OPTIONS = "data.system_prompt", "slime.apply-chat-template-kwargs"
+PROMPTING_KEYS = (SYSTEM_PROMPT, TEMPLATE_OPTIONS)
 """The recipe keys that `eval` takes beside those of grading."""
 _TEMPERATURE, _TOP_P = 0.8, 0.95
 MAX_TOKENS, _MAX_TOKENS_THINKING = 2048, 16384

@@ -4,9 +4,11 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+from rl_train_slime.checkpoints.run_settings import THINKING, TOKEN_LIMIT, prompting_overrides, run_of, settings_of
 from rl_train_slime.errors import UserError
 from rl_train_slime.evaluator.benchmarks.contract import Benchmark
-from rl_train_slime.evaluator.options import MAX_TOKENS, SYSTEM_PROMPT, TEMPLATE_OPTIONS, THINKING, Options
+from rl_train_slime.evaluator.options import MAX_TOKENS, Options
+from rl_train_slime.models.source import fetch_description, find_model
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.recipes.keys import flatten
 from rl_train_slime.rewards.catalogue import MODEL_REWARD
@@ -16,33 +18,19 @@ from rl_train_slime.runs import RunDir
 _LIMITS = ("sandbox.cpu_seconds", "sandbox.memory_mb")
 
 
-def run_of(model: str) -> RunDir | None:
-    """The run, if `model` is its directory, its model folder, its checkpoints folder or one checkpoint."""
-    given = Path(os.path.expanduser(model))  # noqa: PTH111 (never raises)
-    if not os.path.isdir(given):  # noqa: PTH112 (never raises)
-        return None
-    # A link may lead into a run, or a run's checkpoints may be a link to another disk.
-    for folder in (given.resolve(), given.absolute()):
-        for run in map(RunDir, (folder, *folder.parents)):
-            is_part = folder in (run.path, run.model) or folder.is_relative_to(run.checkpoints)
-            if is_part and run.recipe_file.is_file():
-                return run
-    return None
+def folder_of(model: str) -> Path:
+    """The folder that `--model` names. Of a model on the hub, only the small files are fetched."""
+    folder = Path(os.path.expanduser(model))  # noqa: PTH111 (never raises)
+    return folder if folder.is_dir() else Path(fetch_description(find_model(model, "--model")).location)
 
 
-def prompting_overrides(recipe: Recipe) -> list[str]:
-    """KEY=VALUE for each setting that says how the run's model is prompted and how its replies are read."""
-    settings = flatten(recipe.model_dump())
-    return [f"{key}={settings[key]}" for key in (SYSTEM_PROMPT, TEMPLATE_OPTIONS, THINKING) if settings.get(key)]
-
-
-def with_run_settings(options: Options, run: RunDir, benchmark: Benchmark, file: str | None) -> Options:
-    """The options, with the run's settings wherever the user gave none."""
-    recipe = run.read_recipe()
-    overrides, reward, max_tokens = prompting_overrides(recipe), options.reward, options.max_tokens
-    if not max_tokens and (recipe.model.thinking or recipe.rollout.max_tokens > MAX_TOKENS):
-        max_tokens = max(MAX_TOKENS, recipe.rollout.max_tokens)
-    if benchmark.reward is None and file and _is_own_data(Path(file), run, recipe):
+def with_run_settings(options: Options, model: Path, benchmark: Benchmark, file: str | None) -> Options:
+    """The options, with the settings of the model's run wherever the user gave none."""
+    settings, run = settings_of(model), run_of(model)
+    overrides, reward, max_tokens = prompting_overrides(settings), options.reward, options.max_tokens
+    if not max_tokens and (limit := settings.get(TOKEN_LIMIT)) and (settings.get(THINKING) or limit > MAX_TOKENS):
+        max_tokens = max(MAX_TOKENS, limit)
+    if run and benchmark.reward is None and file and _is_own_data(Path(file), run, recipe := run.read_recipe()):
         changed = flatten(recipe.model_dump(exclude_defaults=True))
         overrides += [f"{key}={changed[key]}" for key in _LIMITS if key in changed]
         reward = reward or _reward_of(recipe)

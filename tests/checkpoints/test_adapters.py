@@ -81,9 +81,33 @@ class TestWhereTheAdapterIs:
         edit_json("model/lora_adapter/adapter_config.json", lora_alpha=12)
         assert_trained(exported(given), trained)
 
-    def test_verls_checkpoint_has_no_weights_that_we_read(self, trained):
+    @pytest.mark.parametrize("given", ["actor", "actor/lora_adapter", "actor/huggingface", "link"])
+    @pytest.mark.parametrize("has_weights", [True, False])
+    def test_verls_checkpoint_has_the_model_beside_it(self, trained, given, has_weights):
+        shutil.copytree("base", "actor/huggingface", ignore=None if has_weights else shutil.ignore_patterns("model*"))
+        Path("actor/huggingface/chat_template.jinja").write_text("own")
+        Path("link").symlink_to("actor/huggingface")
+        put_adapter_in("actor/lora_adapter", **{"base_model_name_or_path": "/gone/base"} if has_weights else {})
+        assert_trained(exported(given), trained)
+        assert Path("out/chat_template.jinja").read_text() == "own"
+
+    def test_verls_model_may_be_absent_merged_or_saved_with_the_adapters_layers(self, trained):
         put_adapter_in("actor/lora_adapter")
         assert_trained(exported("actor"), trained)
+        Path("out").rename("actor/huggingface")
+        assert_refused("actor/huggingface", "may already include the adapter")
+        with pytest.raises(UserError, match="without the adapter in"):
+            convert("actor/huggingface", Path("converted"))
+        shutil.rmtree("actor/huggingface")
+        edited_copy(
+            Path("base"), Path("actor/huggingface"), lambda weights: weights.update({"a.base_layer.b": torch.ones(1)})
+        )
+        edit_json("actor/lora_adapter/adapter_config.json", base_model_name_or_path="/gone/base")
+        assert_refused("actor", "no longer in /gone/base")
+
+    def test_one_that_merely_lies_beside_a_model_is_left_out(self):
+        put_adapter_in("lora_adapter")
+        torch.testing.assert_close(logits(exported("model")), logits("base"))
 
     @pytest.mark.parametrize("place", ["", "lora_adapter"])
     def test_it_is_never_added_twice(self, trained, place):

@@ -7,11 +7,15 @@ from pathlib import Path
 import pytest
 from evaluating import REWARD, evaluated, statuses, write_words
 from support import SMALL_LLAMA, read_jsonl, write_megatron_checkpoint
+from tiny_models import save_adapter
 
+from rl_train_slime.checkpoints.export import export_model
+from rl_train_slime.checkpoints.run_settings import SETTINGS_FILE
 from rl_train_slime.errors import UserError
 from rl_train_slime.evaluator.benchmarks.prepared import PREPARED
 from rl_train_slime.evaluator.options import Options
 from rl_train_slime.evaluator.run_settings import arguments_added, with_run_settings
+from rl_train_slime.launch.summary import write_summary
 from rl_train_slime.recipes import load_recipe
 from rl_train_slime.runs import RunDir
 
@@ -72,6 +76,30 @@ def test_a_runs_adapter_answers_as_its_merged_model(model):
         responses("base", "before")
 
 
+@pytest.mark.parametrize(("given", "place"), [("actor", "actor"), ("actor/lora_adapter", "actor/huggingface")])
+def test_an_adapter_is_evaluated_with_the_files_that_it_is_exported_with(model, given, place):
+    write_words()
+    save_adapter(Path("base").absolute(), "actor/lora_adapter")
+    with_the_bases = responses(given, "before")
+    shutil.copytree("base", place, dirs_exist_ok=True)
+    assert responses(given, "before") == with_the_bases
+    Path(place, "chat_template.jinja").write_text("w3. " + TEMPLATE)
+    Path(place, "generation_config.json").write_text(json.dumps({"eos_token_id": list(range(0, 64, 4))}))
+    export_model(Path(given), Path("merged"))
+    assert with_the_bases != responses(given, "after") == responses("merged", "exported")
+    with pytest.raises(UserError, match="The model's files differ"):
+        responses(given, "before")
+
+
+def test_only_an_adapter_that_changes_nothing_is_refused(model):
+    write_words()
+    save_adapter(Path("base").absolute(), "untrained", init_lora_weights=True)
+    with pytest.raises(UserError, match="changes nothing"):
+        responses("untrained", "out")
+    save_adapter(Path("base").absolute(), "more", init_lora_weights=True, modules_to_save=["norm"])
+    assert responses("more", "out")
+
+
 def run_around(model, *overrides):
     """A run directory whose model and one checkpoint are the tiny model."""
     run = RunDir(Path("run"))
@@ -97,13 +125,38 @@ def test_a_runs_model_gets_the_runs_system_prompt(model):
     assert "begun without the run's" in json.loads(Path("plain/summary.json").read_text())["notes"][1]
 
 
+def test_a_model_that_leaves_its_run_keeps_the_runs_settings(model):
+    write_words()
+    run = run_around(model, "train.steps=1", "rollout.max_tokens=9000", "env.PLACE=/some/where")
+    prompted = responses("run", "in-run")
+    assert "trained with 'data.system_prompt=w7. w8.'" in export_model(run.path, Path("exported"))
+    export_model(Path("exported"), Path("again"))
+    run.add_metrics({"step": 1, "no_signal": 0})
+    write_summary(run, run.read_recipe())
+    shutil.copytree(run.model, "copied")
+    shutil.rmtree(run.path)
+    settings = {"format_version": 1, "data.system_prompt": "w7. w8.", "rollout.max_tokens": 9000}
+    for name in ("exported", "again", "copied"):
+        assert json.loads(Path(name, SETTINGS_FILE).read_text()) == settings
+        assert responses(name, f"out-{name}") == prompted
+    assert responses("exported", "without", overrides=["data.system_prompt="]) != prompted
+    # They describe the base's training, and not this adapter's.
+    save_adapter(Path("exported").absolute(), "adapter")
+    export_model(Path("adapter"), Path("further"))
+    assert not Path("further", SETTINGS_FILE).exists()
+    for wrong in ({"sandbox.backend": "process"}, {"rollout.max_tokens": "many"}, {"format_version": 2}):
+        Path("copied", SETTINGS_FILE).write_text(json.dumps(settings | wrong))
+        with pytest.raises(UserError, match=next(iter(wrong))):
+            responses("copied", "refused")
+
+
 def test_the_other_settings_that_a_run_passes_on(model):
     settings = ["model.thinking=true", "rollout.max_tokens=9000", "reward=acecode", f"data.eval={write_words()}"]
     run = run_around(model, *settings)
 
     def added(file, **given):
         options = Options(file, Path("out"), model="run", **given)
-        return arguments_added(options, with_run_settings(options, run, PREPARED, file))
+        return arguments_added(options, with_run_settings(options, run.path, PREPARED, file))
 
     always = ["data.system_prompt=w7. w8.", "model.thinking=True"]
     assert added(write_words(name="other.jsonl")) == [*always, "--max-tokens", "9000"]
@@ -133,7 +186,7 @@ def test_what_cannot_be_loaded_has_a_remedy(model):
     Path("adapter").mkdir()
     Path("adapter/adapter_config.json").write_text('{"base_model_name_or_path": "/gone/model"}')
     Path("base/chat_template.jinja").unlink()
-    export = "rl-train export --input-dir slime-run .* --model MODEL model.thinking=True"
+    export = "rl-train export --input-dir slime-run .* --model MODEL"
     remedies = {"slime-run": export, "adapter": "--origin-hf-dir", "base": "--samples"}
     for name, remedy in remedies.items():
         with pytest.raises(UserError, match=remedy):

@@ -2,8 +2,10 @@
 
 import importlib.util
 from collections.abc import Generator, Sequence
+from pathlib import Path
 from typing import Any
 
+from rl_train_slime.checkpoints.description import GENERATION_CONFIG
 from rl_train_slime.errors import UserError
 from rl_train_slime.evaluator.generation.contract import NoReply, Reply, Request, Sampling
 from rl_train_slime.evaluator.generation.model_files import ModelFiles, find_files
@@ -42,17 +44,19 @@ class _Loaded:
 
         transformers.logging.disable_progress_bar()
         try:
-            self._tokenizer = transformers.AutoTokenizer.from_pretrained(_with_tokenizer(files))
-            if not self._tokenizer.chat_template:
-                raise UserError(f"{files.base} has no chat template. Give a base model's completions with --samples.")
-            self._model = _load(files)
+            with files.described() as folder:
+                self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+                if not self._tokenizer.chat_template:
+                    raise UserError(
+                        f"{files.base} has no chat template. Give a base model's completions with --samples."
+                    )
+                self._model = _load(files, folder)
         except UserError:
             raise
         except Exception as error:  # Their errors share no base class.
             reason = str(error).strip().partition("\n")[0] or type(error).__name__
-            raise UserError(
-                f"transformers cannot load {files.adapter or files.base}: {reason} Check its files, or use --url."
-            ) from None
+            model = files.adapter.folder if files.adapter else files.base
+            raise UserError(f"transformers cannot load {model}: {reason} Check its files, or use --url.") from None
         self.context: float = getattr(self._model.config, "max_position_embeddings", None) or float("inf")
         own_ends = self._model.generation_config.eos_token_id
         ends = {*(own_ends if isinstance(own_ends, list) else [own_ends]), self._tokenizer.eos_token_id}
@@ -101,22 +105,25 @@ class _Loaded:
         return Reply(text, truncated=end is None, thought_closed=closes_thought(templated))
 
 
-def _with_tokenizer(files: ModelFiles) -> str:
-    has_own = files.adapter and (files.adapter / "tokenizer_config.json").exists()
-    return str(files.adapter if has_own else files.base)
-
-
-def _load(files: ModelFiles) -> Any:
+def _load(files: ModelFiles, described: Path) -> Any:
     import torch
     import transformers
 
     placing = {"dtype": "auto", "device_map": "auto"} if torch.cuda.is_available() else {"dtype": torch.float32}
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(files.base, output_loading_info=True, **placing)
+    config = transformers.AutoConfig.from_pretrained(described)
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        files.base, config=config, output_loading_info=True, **placing
+    )
     if missing := sorted(report["missing_keys"]):
         raise UserError(f"{files.base} lacks weights such as {missing[0]}. Give --model a causal language model.")
     if files.adapter:
         import peft
 
         # It changes the model's layers in place. Merging in bf16 would round a short run's change away.
-        peft.PeftModel.from_pretrained(model, str(files.adapter))
+        peft.PeftModel.from_pretrained(model, str(files.adapter.folder))
+        model.generation_config = (
+            transformers.GenerationConfig.from_pretrained(described)
+            if (described / GENERATION_CONFIG).exists()
+            else transformers.GenerationConfig.from_model_config(config)
+        )
     return model.eval()
