@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
+from rl_train_slime.evaluation.saved_answers import SavedAnswer
 from rl_train_slime.rewards import Status, Verdict
 from rl_train_slime.rewards.catalogue import JUDGED_REWARD, MODEL_REWARD
 from rl_train_slime.rewards.mix import parts_of
@@ -93,14 +94,16 @@ def with_truthfulness(result: Evaluation, verdicts: Sequence[Verdict], clusters:
     return replace(result, truthfulness=mean, truthfulness_low=2 * low - 1, truthfulness_high=2 * high - 1)
 
 
-def ranking_metric(result: Evaluation, reward: str) -> float | None:
-    """The figure by which a run's best step is chosen: truthfulness if `truthrl` graded, and else the pass rate."""
-    if not is_judged(reward) or result.pass_rate is None or result.answered is None:
-        return result.pass_rate
-    if result.truthfulness is not None:
-        return result.truthfulness
-    # Earlier releases stored only the shares, which do not tell a missing box from an abstention.
-    return result.pass_rate - (result.answered - result.pass_rate)
+def truthfulness_bounds(result: Evaluation, saved: Sequence[SavedAnswer]) -> tuple[float, float]:
+    """The least and the most that truthfulness can be, for a `truthrl` result that has answers but did not store it.
+
+    Its shares do not tell an abstention, which scores 0, from a missing box, which scores -1. Only the answers that
+    were saved do.
+    """
+    right, answered = (round((share or 0) * result.answers) for share in (result.pass_rate, result.answered))
+    known = [each.reward or 0 for each in saved if each.status == Status.NO_ANSWER]
+    most, unknown = right - (answered - right) + sum(known), result.answers - answered - len(known)
+    return (most - unknown) / result.answers, most / result.answers
 
 
 def is_judged(reward: str) -> bool:

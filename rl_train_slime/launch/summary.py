@@ -1,17 +1,20 @@
 """What a finished run achieved."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
-from rl_train_slime.engines.saves import Save
+from rl_train_slime.checkpoints.run_settings import settings_in, write_settings
 from rl_train_slime.errors import UserError
 from rl_train_slime.evaluation.gaming import gaming_warning
-from rl_train_slime.evaluation.statistics import Evaluation, gain_from_finishing, is_judged, ranking_metric
+from rl_train_slime.evaluation.statistics import Evaluation, gain_from_finishing, is_judged
 from rl_train_slime.evaluation.wording import form_and_content
 from rl_train_slime.files import write_json
 from rl_train_slime.launch.engine_table import engine_of
 from rl_train_slime.launch.planning import saves
-from rl_train_slime.launch.retention import best_save
+from rl_train_slime.launch.retention import Rated, best_saves
 from rl_train_slime.recipes import Recipe
 from rl_train_slime.runs import FORMAT_VERSION, RunDir
 
@@ -25,7 +28,12 @@ def write_summary(run: RunDir, recipe: Recipe) -> dict[str, Any]:
     evaluations = run.evaluations()
     before = next((result for result in evaluations if result.step == 0), None)
     after = next((result for result in reversed(evaluations) if result.step > 0), None)
-    best = best_save(run, recipe, [save for save in saves(recipe) if save.flaw() is None])
+    whole = [save for save in saves(recipe) if save.flaw() is None]
+    for folder in filter(Path.is_dir, (run.model, *(save.folder for save in whole))):
+        # Only a copy of the folder needs them, so one that its owner has made read-only can do without.
+        with contextlib.suppress(PermissionError):
+            write_settings(folder, settings_in(recipe))
+    best = best_saves(run, recipe, whole)
     summary = {
         "format_version": FORMAT_VERSION,
         "steps": recipe.steps,
@@ -37,16 +45,24 @@ def write_summary(run: RunDir, recipe: Recipe) -> dict[str, Any]:
         "gaming_warning": gaming_warning(evaluations),
         "steps_with_signal": sum(row["no_signal"] < 1 for row in rows),
         "faults": sum(row.get("faults", 0) for row in rows),
-        "best": best and _about_best(*best, recipe.eval_reward),
+        "best": _about_best(best[0], best[1:], recipe.eval_reward) if best else None,
         "model": str(engine_of(recipe).result(run)),
     }
     write_json(run.summary_file, summary)
     return summary
 
 
-def _about_best(save: Save, result: Evaluation, reward: str) -> dict[str, Any]:
-    about = {"step": save.step, "pass_rate": result.pass_rate, "checkpoint": str(save.folder)}
-    return about | {"truthfulness": ranking_metric(result, reward)} if is_judged(reward) else about
+def _about_best(best: Rated, rivals: list[Rated], reward: str) -> dict[str, Any]:
+    about: dict[str, Any] = {
+        "step": best.save.step,
+        "pass_rate": best.result.pass_rate,
+        "checkpoint": str(best.save.folder),
+    }
+    if is_judged(reward):
+        about["truthfulness"] = best.low if best.low == best.high else None
+    if rivals:
+        about["may_be_better"] = [str(each.save.folder) for each in rivals]
+    return about
 
 
 def describe(summary: dict[str, Any], recipe: Recipe) -> str:
@@ -83,12 +99,23 @@ def describe(summary: dict[str, Any], recipe: Recipe) -> str:
             f"The pass rate moved by {100 * gain:+z.1f} points: {100 * from_finishing:+z.1f} from finishing the "
             f"{form}, and {100 * (gain - from_finishing):+z.1f} from the {content} inside it."
         )
-    if (best := summary["best"]) and best["step"] != summary["steps"]:
-        figure = (
-            f"a truthfulness of {best['truthfulness']:z.1%}" if "truthfulness" in best else f"{best['pass_rate']:.1%}"
-        )
-        lines.append(f"The best checkpoint, with {figure} at step {best['step']}, is {best['checkpoint']}")
+    if summary["best"]:
+        lines += _best_lines(summary["best"], summary["steps"])
     return "\n".join([*lines, f"The model is in {summary['model']}"])
+
+
+def _best_lines(best: dict[str, Any], last_step: int) -> Iterator[str]:
+    figure = f"{best['pass_rate']:.1%}"
+    if "truthfulness" in best:
+        is_known = best["truthfulness"] is not None
+        figure = f"a truthfulness of {best['truthfulness']:z.1%}" if is_known else f"an accuracy of {figure}"
+    if best["step"] != last_step:
+        yield f"The best checkpoint, with {figure} at step {best['step']}, is {best['checkpoint']}"
+    if rivals := best.get("may_be_better"):
+        yield (
+            f"An earlier release stored no truthfulness for {', '.join(rivals)}, which may be better than step "
+            f"{best['step']}. Measure them with rl-train eval."
+        )
 
 
 def _evaluation_line(result: dict[str, Any]) -> str:

@@ -19,7 +19,8 @@ from rl_train_slime.checkpoints.torch_archive import Place
 from rl_train_slime.data.rows import Row
 from rl_train_slime.engines.rollouts import held_out_result
 from rl_train_slime.errors import UserError
-from rl_train_slime.evaluation.statistics import Evaluation
+from rl_train_slime.evaluation.saved_answers import SavedAnswer
+from rl_train_slime.evaluation.statistics import Evaluation, evaluate
 from rl_train_slime.launch import launcher
 from rl_train_slime.launch.disk_checks import disk_problems
 from rl_train_slime.launch.planning import dry_run, saved_step, saves
@@ -34,6 +35,7 @@ from rl_train_slime.rewards import Status, Verdict
 from rl_train_slime.rewards.truthful.reward import ABSTAINED, NO_BOX
 from rl_train_slime.runs import RunDir
 
+RIGHT, WRONG = Verdict(1.0, Status.PASSED), Verdict(-1.0, Status.FAILED)
 HEADER = json.dumps({"w": {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}}).encode()
 FILES = {
     "slime": ["iter_0000002/.metadata", "iter_0000002/__0_0.distcp", "rollout/global_dataset_state_dict_2.pt"],
@@ -188,9 +190,8 @@ def test_the_latest_and_the_best_stay(engine, keep):
 @pytest.mark.parametrize("reward", ["truthrl", "2*truthrl+own:style"])
 def test_the_best_of_a_judged_run_is_the_most_truthful(engine, reward):
     run, recipe = run_with(engine, [1, 2, 3, 4], f"reward={reward}", "train.steps=4", "train.keep_checkpoints=1")
-    right, wrong = Verdict(1.0, Status.PASSED), Verdict(-1.0, Status.FAILED)
     rows = [Row([{"role": "user", "content": f"Question {number}?"}], "Paris", {}) for number in range(4)]
-    steps = [[right] * 3 + [wrong], [right] * 2 + [ABSTAINED] * 2, [right] * 2 + [NO_BOX] * 2, [wrong] * 4]
+    steps = [[RIGHT] * 3 + [WRONG], [RIGHT] * 2 + [ABSTAINED] * 2, [RIGHT] * 2 + [NO_BOX] * 2, [WRONG] * 4]
     for step, verdicts in enumerate(steps, start=1):
         if reward != "truthrl":
             verdicts = [
@@ -207,12 +208,53 @@ def test_the_best_of_a_judged_run_is_the_most_truthful(engine, reward):
     assert "At step 4, truthfulness is -100.0%" in describe(summary, recipe)
 
 
-def test_a_stored_judged_run_is_ranked_by_the_shares_that_it_has():
-    run, recipe = run_with("local", [1, 2, 3], "reward=truthrl", "train.keep_checkpoints=1")
-    run.add_evaluation(Evaluation(1, 10, 0.5, 0, 1, answered=0.5, pass_rate_when_answered=1))
-    run.add_evaluation(Evaluation(2, 10, 0.6, 0, 1, answered=1, pass_rate_when_answered=0.6))
+@pytest.mark.parametrize(
+    ("saved", "kept", "rivals"),
+    [
+        (0, [1, 2, 4, 5], ["checkpoint-1"]),
+        (7, [2, 4, 5], []),
+    ],
+)
+def test_a_resumed_judged_run_keeps_all_that_may_be_best_and_what_the_release_kept(saved, kept, rivals):
+    run, recipe = run_with("local", [1, 2, 3, 4, 5], "reward=truthrl", "train.steps=5", "train.keep_checkpoints=1")
+    # Truthfulness is 0, but could be 0.5 by its shares. The next has the best accuracy.
+    judged_earlier(run, 1, [NO_BOX] * 5 + [RIGHT] * 5, saved)
+    judged_earlier(run, 2, [RIGHT] * 6 + [WRONG] * 4, saved)
+    judged_earlier(run, 3, [RIGHT] * 2 + [ABSTAINED] * 8, saved)
+    for step, truthfulness in ((4, 0.3), (5, 0.1)):
+        interval = {"truthfulness_low": -1, "truthfulness_high": 1}
+        run.add_evaluation(Evaluation(step, 10, 0.3, 0, 1, 0.5, 0.6, truthfulness=truthfulness, **interval))
     Pruner(run, recipe, 0).prune()
-    assert steps_of(recipe) == [1, 3]
+    assert steps_of(recipe) == kept
+    run.add_metrics({"step": 5, "no_signal": 0})
+    summary = write_summary(run, recipe)
+    assert (summary["best"]["step"], summary["best"]["truthfulness"]) == (4, 0.3)
+    assert [Path(each).name for each in summary["best"].get("may_be_better", [])] == rivals
+    assert ("may be better than step 4" in describe(summary, recipe)) == bool(rivals)
+
+
+@pytest.mark.parametrize(
+    ("reward", "saved", "truthfulness", "figure"),
+    [
+        ("truthrl", 9, None, "an accuracy of 60.0%"),
+        ("truthrl", 10, 0.5, "a truthfulness of 50.0%"),
+        ("2*truthrl+own:style", 10, None, "an accuracy of 60.0%"),
+    ],
+)
+def test_a_bound_is_never_given_as_truthfulness(reward, saved, truthfulness, figure):
+    run, recipe = run_with("local", [1, 2], f"reward={reward}", "train.steps=2")
+    judged_earlier(run, 1, [RIGHT] * 6 + [NO_BOX] + [ABSTAINED] * 3, saved)
+    run.add_metrics({"step": 2, "no_signal": 0})
+    summary = write_summary(run, recipe)
+    assert summary["best"]["truthfulness"] == truthfulness
+    assert f"The best checkpoint, with {figure} at step 1" in describe(summary, recipe)
+
+
+def judged_earlier(run, step, verdicts, saved):
+    """As a release that stored no truthfulness did, with the first `saved` answers."""
+    run.add_evaluation(evaluate(step, verdicts, range(len(verdicts))))
+    answers = [SavedAnswer(0, "", "", 1, False, each.reward, each.status.value, 0, 0, "") for each in verdicts]
+    run.save_answers("eval", step, answers[:saved])
 
 
 @pytest.mark.parametrize("engine", FILES)
