@@ -192,6 +192,33 @@ def test_parquet_is_held_a_row_at_a_time_even_when_the_first_rows_are_small():
     assert len(held) == 40 and max(held) < 12 * size
 
 
+def test_categories_are_read_beside_a_column_in_an_older_layout():
+    table = pyarrow.table({"prompt": pyarrow.array(["a", "b"]).dictionary_encode(), "label": [[1], [2]]})
+    pyarrow.parquet.write_table(table, "d.parquet", use_compliant_nested_type=False)
+    assert [record.values for record in read_records(Path("d.parquet"), ["prompt"])] == table.to_pylist()
+
+
+@pytest.mark.parametrize("is_categorical", [False, True])
+def test_parquets_default_writer_costs_no_more_than_a_page_and_its_dictionary(is_categorical):
+    size, count = 1 << 18, 64
+    prompts = pyarrow.array([f"{n:8}" * (size // 8) for n in range(count)])
+    prompts = prompts.dictionary_encode() if is_categorical else prompts
+    pyarrow.parquet.write_table(pyarrow.table({"prompt": prompts}), "d.parquet")
+    before = pyarrow.total_allocated_bytes()
+    held = [pyarrow.total_allocated_bytes() - before for _ in read_records(Path("d.parquet"), ["prompt"])]
+    assert len(held) == count and max(held) < 2.25 * size * count
+
+
+@pytest.mark.slow
+def test_a_nested_column_may_have_over_2_gib_in_one_row_group():
+    size, count = 17 << 20, 128
+    row = pyarrow.array([[{"role": "user", "content": "p" * size}]])
+    pyarrow.parquet.write_table(pyarrow.table({"prompt": pyarrow.chunked_array([row] * count)}), "d.parquet")
+    assert pyarrow.parquet.read_metadata("d.parquet").num_row_groups == 1
+    records = read_records(Path("d.parquet"), ["prompt"])
+    assert [len(record.values["prompt"][0]["content"]) for record in records] == [size] * count
+
+
 def test_a_list_that_numpy_printed_is_not_joined_into_one_string():
     assert Record({"tests": "['a',\n 'b']"}, "", "").texts("tests") == ["a", "b"]
     with pytest.raises(ValueError, match="no commas"):

@@ -1,6 +1,10 @@
-"""Rows in parquet, one at a time, however large the file's row groups are."""
+"""Rows in parquet, one at a time, however large the file's row groups are.
+
+pyarrow unpacks a page whole, and copies a dictionary page once more. No option of its reader avoids either.
+"""
 
 import contextlib
+import io
 from collections import ChainMap
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -21,6 +25,7 @@ def parquet_records(stream: Stream) -> Iterator[Record | BadRow]:
     with seekable(stream) as file:
         try:
             open_table = partial(pyarrow.parquet.ParquetFile, file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+            open_table = partial(open_table, metadata=_without_categories(open_table()))
             schema = open_table().schema_arrow
             maps = [field.name for field in schema if pyarrow.types.is_map(field.type)]
             categories = [field.name for field in schema if pyarrow.types.is_dictionary(field.type)]
@@ -31,13 +36,35 @@ def parquet_records(stream: Stream) -> Iterator[Record | BadRow]:
             raise UserError(f"{stream.name} is damaged or cut short, and is no parquet file: {error}") from None
 
 
+def _without_categories(table: Any) -> Any:
+    """The file's metadata, with categorical columns as plain ones, which take under half the memory to read.
+
+    None if there are none, or if pyarrow would lay the columns out in another way than the file's writer did.
+    """
+    import pyarrow.parquet
+
+    schema, footer = table.schema_arrow, io.BytesIO()
+    fields = [
+        each.with_type(each.type.value_type) if pyarrow.types.is_dictionary(each.type) else each for each in schema
+    ]
+    if fields == list(schema):
+        return None
+    pyarrow.parquet.write_metadata(pyarrow.schema(fields), footer)
+    metadata = pyarrow.parquet.read_metadata(footer)
+    if not metadata.schema.equals(table.schema):
+        return None
+    metadata.append_row_groups(table.metadata)
+    return metadata
+
+
 def _rows(open_table: Callable[[], Any], names: list[str], categories: list[str]) -> Iterator[dict[str, Any]]:
     """Read one row at a time, since the metadata gives only mean sizes, and any row may be a large one."""
 
     def read(columns: list[str] | None, batch_rows: int) -> Iterator[dict[str, Any]]:
         # A reader has one batch size, so each size needs its own.
         for batch in open_table().iter_batches(batch_rows, columns=columns, use_threads=False):
-            yield from batch.to_pylist()
+            for index in range(len(batch)):
+                yield from batch.slice(index, 1).to_pylist()
 
     if not categories:
         return read(None, 1)
