@@ -13,7 +13,10 @@ def score(
         str, typer.Option(metavar="NAME", help="Such as kodcode, module:function or 'kodcode+0.5*coderm'.")
     ],
     out: Annotated[
-        Path, typer.Option("--out", metavar="OUT", help="Where the scored rows go. It may be FILE, if that is JSONL.")
+        Path,
+        typer.Option(
+            "--out", metavar="OUT", help="Where the scored rows go. It may be FILE, if that is JSON or JSONL."
+        ),
     ],
     overrides: GradingOverrides = None,
     against: Annotated[

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rl_train_slime.data.earlier_outputs import left_out_of
 from rl_train_slime.data.reading import BadRow, OnBadRow, Record, json_line, parse_table
-from rl_train_slime.data.reading.records import folded
+from rl_train_slime.data.reading.records import folded, spelt_out_prompt
 from rl_train_slime.data.rows import COLUMNS, LABEL_COLUMNS, Row, given_prompt, row_of
 from rl_train_slime.data.sides import only, side_named
 from rl_train_slime.data.sources import SOURCES
@@ -26,9 +27,9 @@ class Input:
     @property
     def values(self) -> dict[str, Any]:
         """With real messages for those that are spelt out, which other programs would take for mere text."""
-        prompt = given_prompt(self.record, "prompt")
-        is_spelt_out = isinstance(self.record.get("prompt"), str) and not isinstance(prompt, str)
-        return _replacing(self.record.values, {"prompt": prompt}) if is_spelt_out else self.record.values
+        if spelt_out_prompt(given := self.record.get("prompt"), "prompt") is given:
+            return self.record.values
+        return _replacing(self.record.values, {"prompt": given_prompt(self.record, "prompt")})
 
     @property
     def line(self) -> str:
@@ -53,29 +54,32 @@ class Inputs:
     """Of a folder or a zip that has both sides, only the training side, so that no held-out row is trained on."""
 
     def __init__(self, path: Path, *, skip_bad_rows: bool, outputs: Sequence[Path] = ()) -> None:
-        self._path, self._skip_bad_rows, self._outputs = path, skip_bad_rows, outputs
+        self._path, self._skip_bad_rows = path, skip_bad_rows
         self.held_out_files: list[str] = []
         """Known once reading has begun."""
+        self._left_out = left_out_of(path, outputs, _training_side)
 
     def __iter__(self) -> Iterator[Input | BadRow]:
         """Each row in its place, even one that is skipped."""
         skipped: list[BadRow] = []
         on_bad_row: OnBadRow = skipped.append if self._skip_bad_rows else "--skip-bad-rows"
-        for each in parse_table(self._path, COLUMNS, _input, on_bad_row, self._choose, self._outputs):
+        for each in parse_table(self._path, COLUMNS, _input, on_bad_row, self._choose, self._left_out):
             yield from skipped
             skipped.clear()
             yield each
         yield from skipped
 
     def _choose(self, holder: str, names: Sequence[str]) -> Sequence[str]:
-        if all(side_named(name) == "eval" for name in names):
-            return names
-        chosen = only("train")(holder, names)
-        for name in names:
+        chosen = _training_side(holder, names)
+        for name in sorted(set(names) - set(chosen)):
             if side_named(name) == "eval" and (file := f"{holder}/{name}") not in self.held_out_files:
                 self.held_out_files.append(file)
                 say(f"{file} is held out, so its rows are left alone.")
         return chosen
+
+
+def _training_side(holder: str, names: Sequence[str]) -> Sequence[str]:
+    return names if all(side_named(name) == "eval" for name in names) else only("train")(holder, names)
 
 
 def _input(record: Record) -> Input:

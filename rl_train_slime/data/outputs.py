@@ -7,11 +7,9 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from rl_train_slime.data.fingerprints import fingerprint
-from rl_train_slime.data.reading import Record, limits, read_records
-from rl_train_slime.data.reading.records import spelt_out_messages
+from rl_train_slime.data.earlier_outputs import identity_of, records_in
+from rl_train_slime.data.reading import limits
 from rl_train_slime.data.reading.streams import explained, is_data_in, is_packed, zip_around
-from rl_train_slime.data.rows import LABEL_COLUMNS
 from rl_train_slime.errors import UserError
 from rl_train_slime.files import is_same_file
 
@@ -23,10 +21,9 @@ _OTHER_FORMATS = (
     *(".pkl", ".pickle", ".pt", ".pth", ".bin", ".safetensors", ".yaml", ".yml", ".toml", ".xml", ".html", ".htm"),
     *(".md", ".pdf", ".docx", ".py", ".ipynb", ".sh"),
 )
-_IDENTITY = (("prompt",), ("response",), LABEL_COLUMNS)
 
 
-def check_format(out: Path, option: str) -> None:
+def check_format(out: Path, option: str, *, is_in_place: bool = False) -> None:
     """Refuse to write JSONL under another format's name, or over a file that is in another format."""
     real = Path(os.path.realpath(out))
     for name in (out, real):
@@ -36,7 +33,7 @@ def check_format(out: Path, option: str) -> None:
             )
     if real.is_file() and (line := _first_line(real)):
         is_named_so = real.suffix.lower() in _OWN_SUFFIXES
-        if is_packed(line) or not (is_named_so or _is_object(line)):
+        if is_packed(line) or not (is_in_place or is_named_so or _is_object(line)):
             raise UserError(f"{out} is not a JSONL file, and would be replaced by one. Choose another {option}.")
 
 
@@ -62,33 +59,22 @@ def check_apart(outputs: Sequence[Path], inputs: Iterable[Path], is_earlier_outp
 def is_written_from(source: Path, outputs: Sequence[Path], mark: str, out: Path) -> bool:
     """Whether `out` only repeats rows of `source`, and the first of `outputs` has the column that marks an output."""
     try:
-        if not (outputs[0].is_file() and all(record and record.has(mark) for record in _records(outputs[0]))):
+        if not (outputs[0].is_file() and all(record and record.has(mark) for record in records_in(outputs[0]))):
             return False
         # The audit also has a line for each row that it could not read, with its mark and no prompt.
-        missing = {_identity(each) for each in _records(out) if not each or each.has("prompt") or not each.has(mark)}
-        for record in _records(source, outputs):
-            missing.discard(_identity(record))
+        missing = {
+            identity_of(each) for each in records_in(out) if not each or each.has("prompt") or not each.has(mark)
+        }
+        for record in records_in(source, outputs):
+            missing.discard(identity_of(record))
     except (UserError, ValueError):  # Such as a folder that has no other file.
         return False
     return not missing
 
 
-def has_a_row_a_line(file: Path) -> bool:
-    """Whether the file is plain JSONL, so that writing each of its rows again loses nothing."""
-    return file.is_file() and all(record is None or record.line for record in itertools.islice(_records(file), 1))
-
-
-def _records(path: Path, outputs: Sequence[Path] = ()) -> Iterable[Record | None]:
-    records = read_records(path, itertools.chain(*_IDENTITY), outputs=outputs)
-    return (each if isinstance(each, Record) else None for each in records)
-
-
-def _identity(record: Record | None) -> int | None:
-    """The same for a row and its copy in an output. None for a row that cannot be read."""
-    with contextlib.suppress(ValueError):
-        values = [spelt_out_messages(record.get(*names), "") for names in _IDENTITY] if record else None
-        return fingerprint(json.dumps(values, default=str)) if values else None
-    return None
+def has_only_json_rows(file: Path) -> bool:
+    """Whether the file is JSONL or a bare JSON array, so that writing each of its rows again loses nothing."""
+    return file.is_file() and all(record is None or record.line for record in records_in(file))
 
 
 def _first_line(file: Path) -> bytes:

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from rl_train_slime.data import bundled
+from rl_train_slime.data.earlier_outputs import left_out_of
 from rl_train_slime.data.reading import OnBadRow, Record, parse_table
-from rl_train_slime.data.reading.records import spelt_out_messages
+from rl_train_slime.data.reading.records import spelt_out_prompt
 from rl_train_slime.data.sides import Side, only
 from rl_train_slime.data.templates import without_template
 
@@ -39,14 +40,15 @@ def read_rows(
 ) -> list[Row]:
     """Every row of a table or of the bundled problems. Of a zip or a folder, only the files of that side.
 
-    `verbatim` takes prompts and labels as they stand, for a run that has already trained on them so.
+    `verbatim` takes files, prompts and labels as they stand, for a run that has already trained on them so.
     """
     if source.startswith(bundled.PREFIX):
         problems = bundled.bundled_rows(source, rewards, as_asserts=as_asserts)
         return [row_of(Record(values, source, ""), system_prompt) for values in problems]
     path, choose = Path(source).expanduser(), only(side) if side else None
     parse = partial(row_of, system_prompt=system_prompt, verbatim=verbatim)
-    return list(parse_table(path, COLUMNS, parse, on_bad_row, choose))
+    left_out = [] if verbatim else left_out_of(path, choose=choose)
+    return list(parse_table(path, COLUMNS, parse, on_bad_row, choose, left_out))
 
 
 def row_of(record: Record, system_prompt: str | None = None, *, verbatim: bool = False) -> Row:
@@ -80,7 +82,7 @@ def prompt_of(record: Record, *names: str) -> str | Messages:
 
 def given_prompt(record: Record, *names: str) -> str | Messages:
     """A prompt that may hold a chat template or a prefill."""
-    return _as_prompt(spelt_out_messages(record.need(*names), names[0]), names[0])
+    return _as_prompt(spelt_out_prompt(record.need(*names), names[0]), names[0])
 
 
 def plain_prompt(record: Record, *names: str) -> Messages:

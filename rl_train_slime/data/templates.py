@@ -1,7 +1,7 @@
 r"""Recognises a prompt that has already been through a chat template, and finds its messages again.
 
-A prompt holds a template if it starts as one does, or ends where the assistant is to go on. Markers anywhere else
-are only mentioned, as in "Write a parser for <|im_start|>user\n...".
+A prompt holds a template if it starts as one does, or ends where the assistant is to go on, perhaps after its first
+words. Markers anywhere else are only mentioned, as in "Write a parser for <|im_start|>user\n...".
 """
 
 import re
@@ -29,10 +29,13 @@ _AROUND_A_TURN = re.compile(
     rf"\A(?:\s*+(?:{_START_TOKEN}|Cutting Knowledge Date: .*\nToday Date: .*))++"
     rf"|(?:(?:{_END_TOKEN}|{_START_TOKEN})\s*+){{1,4}}\Z"
 )
-# TinyZero's template has this sentence, and many of verl's files come from it.
-_EMPTY_REPLY = re.compile(r"\s*+(?:Let me solve this step by step\.\s*+)?(?:<think>\s*+)?")
+# TinyZero's template has this sentence, and many of verl's files come from it. An empty thought turns thinking off.
+_EMPTY_REPLY = re.compile(r"\s*+(?:Let me solve this step by step\.\s*+)?(?:<think>\s*+)?(?:</think>\s*+)?")
 _INTRODUCES_AN_EXAMPLE = re.compile(r"(?:[\w,] |[\"'`(]|:\s*)\Z")
-_NAMES_THE_ASSISTANT = re.compile(r"ssistant|SSISTANT|>model|CHATBOT|/INST|Response")
+_POINTS_AT_A_QUOTE = re.compile(r"(?i)\b(?:this|these|following|below|here|example|chat|dialog\w*|transcript)\b")
+_JOINS_TWO_MARKERS = re.compile(r"\W*+(?:and|or|to|then|versus|vs)?\W*+")
+_SENTENCE_END = re.compile(r"[.?!](?:\s|\Z)")
+_ASSISTANT_NAMES = ("ssistant", "SSISTANT", ">model", "CHATBOT", "/INST", "Response")
 _END_CHARACTERS = 120
 
 
@@ -41,10 +44,15 @@ class _Style:
     start: re.Pattern[str]
     header: re.Pattern[str]
     """Starts a turn. The group that matches is named for the role."""
+    has_plain_headers: bool
+    """Any quoted dialogue has such headers too."""
 
 
-def _style(start: str, **headers: str) -> _Style:
-    return _Style(re.compile(rf"\s*+(?:{start})"), re.compile("|".join(f"(?P<{k}>{v})" for k, v in headers.items())))
+def _style(start: str, *, has_plain_headers: bool = False, **headers: str) -> _Style:
+    header = "|".join(f"(?P<{role}>{pattern})" for role, pattern in headers.items())
+    return _Style(
+        re.compile(rf"\s*+(?:(?:{_START_TOKEN}){_NO_SENTENCE}|{start})"), re.compile(header), has_plain_headers
+    )
 
 
 def _tokens_for(role: str, *others: str) -> str:
@@ -54,21 +62,22 @@ def _tokens_for(role: str, *others: str) -> str:
 _SYSTEM = _tokens_for("system|developer", r"(?:\[INST\]\s*+)?<<SYS>>", r"\[SYSTEM_PROMPT\]")
 _USER = _tokens_for("user", r"\[INST\]", r"<</SYS>>")
 _WORDS_START = r"(?:(?<![^\n])|(?<=[.?!] ))"  # Or `class User:` would start a turn.
+_NO_SENTENCE = r"(?! ?[,.]| [a-z])"  # In "[INST] and [/INST] are markers", a sentence goes on.
 _STYLES = (
     _style(
-        # In "[INST] and [/INST] are markers", a sentence goes on.
-        rf"(?:{_START_TOKEN})(?! ?[,.]| [a-z])|(?:{_SYSTEM}|{_USER})(?! ?[,.]| [a-z])",
+        rf"(?:{_SYSTEM}|{_USER}){_NO_SENTENCE}",
         system=_SYSTEM,
         user=_USER,
         assistant=_tokens_for("assistant|model|chatbot", r"\[/INST\]"),
     ),
     _style(  # Alpaca, DeepSeek Coder, Magicoder
-        rf"(?:{_START_TOKEN})?(?:Below is an instruction that describes a task|### Instruction:)",
+        r"Below is an instruction that describes a task|### Instruction:",
         user=r"(?<![^\n>])(?:### Instruction:|@@ Instruction\b)",
         assistant=r"(?<![^\n])(?:### Response:|@@ Response\b)",
     ),
     _style(  # DeepSeek-R1-Zero, TinyZero, Vicuna
-        rf"(?:{_START_TOKEN})?(?:A conversation between User and Assistant\.|A chat between a curious)",
+        r"A conversation between User and Assistant\.|A chat between a curious",
+        has_plain_headers=True,
         system=r"\ASystem:",
         user=rf"(?:{_WORDS_START}|(?<=>))(?:### )?(?:User|USER|Human):",
         assistant=rf"{_WORDS_START}(?:### )?Assistant:| Assistant:(?=\s*+(?:<think>|\Z))|\bASSISTANT:",
@@ -88,7 +97,7 @@ def without_template(messages: list[dict[str, str]]) -> list[dict[str, str]]:
 
 def _messages_in(text: str, style: _Style) -> list[dict[str, str]] | None:
     has_start = style.start.match(text)
-    if not (has_start or _NAMES_THE_ASSISTANT.search(text[-_END_CHARACTERS:])):  # Quick, for millions of rows.
+    if not (has_start or any(name in text for name in _ASSISTANT_NAMES)):  # Quick, for millions of rows.
         return None
     headers = list(style.header.finditer(text))
     roles = [str(header.lastgroup) for header in headers]
@@ -99,11 +108,38 @@ def _messages_in(text: str, style: _Style) -> list[dict[str, str]] | None:
     if roles[-1] == "assistant" and _EMPTY_REPLY.fullmatch(turns[-1]):
         is_template = bool(has_start) or not _INTRODUCES_AN_EXAMPLE.search(lead[-_END_CHARACTERS:])
         del roles[-1], turns[-1]
+    elif not has_start:
+        is_template = (
+            roles[-2:] == ["user", "assistant"]
+            and _may_be_a_system_message(lead, style)
+            and not _JOINS_TWO_MARKERS.fullmatch(turns[-2])
+            and _is_a_prefill(turns[-1])
+        )
     else:
         # Text after the last turn's end is a question about the turns.
         _, *after_end = _ENDS_A_TURN.split(turns[-1])
-        is_template = bool(has_start) and (not after_end[-1].strip() if after_end else len(headers) > 1)
+        is_template = not after_end[-1].strip() if after_end else len(headers) > 1
     if not is_template:
         return None
     contents = (_AROUND_A_TURN.sub("", turn).strip() for turn in (lead, *turns))
     return [{"role": role, "content": each} for role, each in zip(("system", *roles), contents, strict=True) if each]
+
+
+def _may_be_a_system_message(lead: str, style: _Style) -> bool:
+    """Whether the text before the first turn is not a task that quotes the turns."""
+    if style.has_plain_headers:
+        return not lead.strip()
+    is_in_a_fence = lead.count("```") % 2
+    return not (
+        is_in_a_fence or _POINTS_AT_A_QUOTE.search(lead) or _INTRODUCES_AN_EXAMPLE.search(lead[-_END_CHARACTERS:])
+    )
+
+
+def _is_a_prefill(reply: str) -> bool:
+    """Whether the last turn is only the start of a reply, with no task after it that asks about the turns."""
+    before_code = reply.rpartition("```")[0] if reply.count("```") % 2 else reply
+    words = _AROUND_A_TURN.sub("", before_code.partition("<think>")[0]).strip()
+    if "\n" in words or _ENDS_A_TURN.search(words):
+        return False
+    is_one_statement = words.endswith((".", "!")) and not words[0].islower() and len(_SENTENCE_END.findall(words)) == 1
+    return is_one_statement or not words.endswith((".", "?", "!"))

@@ -9,6 +9,7 @@ from rl_train_slime.rewards.extraction import END_OF_THINKING
 from rl_train_slime.rewards.mix import parts_of
 
 _THINKING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_BESIDE_CONTENT = (*_THINKING_FIELDS, "tool_calls", "function_call", "refusal")
 
 
 def needs_label(reward: str) -> bool:
@@ -22,6 +23,14 @@ def needs_prompt(reward: str) -> bool:
 def make_answer(prompt: Any, response: Any, label: Any) -> Answer:
     """Raises ValueError for a shape that it does not know."""
     return Answer(_prompt_text(prompt), _response_text(response), _label_text(label), _question(prompt))
+
+
+def is_null(response: Any) -> bool:
+    """Whether the response is null, or its last reply has a null in place of all that a model could have written."""
+    if not isinstance(response, list):
+        return response is None
+    replies = [message for message in _messages(response, "response") if message["role"] == "assistant"]
+    return any(reply.get("content") is None and not any(map(reply.get, _BESIDE_CONTENT)) for reply in replies[-1:])
 
 
 def _prompt_text(prompt: Any) -> str:

@@ -6,7 +6,8 @@ import os
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from rl_train_slime.data.outputs import has_a_row_a_line
+from rl_train_slime.data.earlier_outputs import SCORED, left_out_of
+from rl_train_slime.data.outputs import has_only_json_rows
 from rl_train_slime.data.reading import is_pipe
 from rl_train_slime.engines.grading import grader_for
 from rl_train_slime.files import is_same_file, write_text
@@ -24,8 +25,8 @@ _Graded = tuple[Row, list[Verdict]]
 
 
 def score_file(file: Path, out: Path, reward: str, overrides: Sequence[str], against: str | None = None) -> Summary:
-    is_in_place = is_same_file(file, out) and has_a_row_a_line(file)
-    [target] = checked_outputs({"--out": out}, [] if is_in_place else [file], mark="tests_total")
+    is_in_place = is_same_file(file, out) and has_only_json_rows(file)
+    [target] = checked_outputs({"--out": out}, [file], mark=SCORED, is_in_place=is_in_place)
     recipe = grading_recipe(reward, overrides)
     rewards = [reward]
     if against is not None:
@@ -35,13 +36,14 @@ def score_file(file: Path, out: Path, reward: str, overrides: Sequence[str], aga
     environment = {JUDGE_CHECK_VARIABLE: "warn"} | os.environ | recipe.reward_variables
     for name in rewards:
         check_ready(name, recipe.sandbox.limits, environment)
-    total = None if is_pipe(file) else sum(1 for _ in read_rows(file, reward, against, [out]))
+    left_out = left_out_of(file, [out])
+    total = None if is_pipe(file) else sum(1 for _ in read_rows(file, reward, against, left_out))
     say(f"Scoring {file} with {' against '.join(rewards)}" + (f": {total:,} rows." if total else "."))
     summary = Summary(reward, against)
     with contextlib.ExitStack() as stack:
         # No launcher restarts a server here, so the wait for one is the grader's own short one.
         graders = [stack.enter_context(grader_for(recipe, name, default_outage_seconds=None)) for name in rewards]
-        graded = _graded(_noting_replaced_columns(read_rows(file, reward, against, [out])), graders)
+        graded = _graded(_noting_replaced_columns(read_rows(file, reward, against, left_out)), graders)
         try:
             # Closed here, so that the bar gives the terminal back before any message.
             with writing_to(out), contextlib.closing(_lines(graded, summary, total)) as lines:

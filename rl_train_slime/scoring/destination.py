@@ -26,16 +26,18 @@ def checked_destination(out: Path, option: str = "--out") -> Path:
     return target
 
 
-def checked_outputs(outputs: Mapping[str, Path], inputs: Sequence[Path], mark: str) -> list[Path]:
+def checked_outputs(
+    outputs: Mapping[str, Path], inputs: Sequence[Path], mark: str, *, is_in_place: bool = False
+) -> list[Path]:
     """The files to replace with rows of the first of `inputs`, for each option's path.
 
     `mark` is a column that the command adds to every row of its first output.
     """
     targets = [checked_destination(out, option) for option, out in outputs.items()]
     for option, out in outputs.items():
-        check_format(out, option)
+        check_format(out, option, is_in_place=is_in_place)
     paths = list(outputs.values())
-    if inputs:
+    if not is_in_place:
         check_apart(paths, inputs, partial(is_written_from, inputs[0], paths, mark))
     return targets
 

@@ -8,10 +8,10 @@ from functools import partial
 from pathlib import Path
 
 from rl_train_slime.data.reading import Record, json_line, parse_table
-from rl_train_slime.data.reading.records import spelt_out_messages
+from rl_train_slime.data.reading.records import spelt_out_prompt
 from rl_train_slime.rewards import Answer, Verdict
 from rl_train_slime.rewards.mix import is_mix
-from rl_train_slime.scoring.answers import make_answer, needs_label
+from rl_train_slime.scoring.answers import is_null, make_answer, needs_label
 
 COLUMNS = ("prompt", "response", "label")
 ADDED = ("reward", "status", "tests_passed", "tests_total", "detail")
@@ -54,13 +54,13 @@ def read_rows(path: Path, reward: str, against: str | None = None, outputs: Sequ
 
 def _row(record: Record, labelled: bool, added: tuple[str, ...]) -> Row:
     # A chat template stays in the prompt, since rewards learn from it whether a thought or a fence is open.
-    prompt = spelt_out_messages(record.exact("prompt"), "prompt")
+    prompt = spelt_out_prompt(record.exact("prompt"), "prompt")
     response = record.with_messages(record.exact("response"), "response")
     label = record.exact("label") if labelled or record.has("label") else None
     if labelled and label is None:
         raise ValueError("'label' is null")
     record.check_number(label, "label")
-    if response is None:  # Usually a request that failed, which says nothing about the model.
+    if is_null(response):  # Usually a request that failed, which says nothing about the model.
         raise ValueError("'response' is null; write \"\" to have it graded as an empty response")
     # An earlier mix's parts would not add up to the new reward.
     replaced = frozenset(record.values.keys() & {*added, *ADDED_BY_MIX})

@@ -12,6 +12,7 @@ from support import read_jsonl, write_rows
 from rl_train_slime.curation.audit import command as audit
 from rl_train_slime.curation.curriculum import command as curriculum
 from rl_train_slime.data.prepare import command as prepare
+from rl_train_slime.data.rows import read_rows
 from rl_train_slime.errors import UserError
 from rl_train_slime.scoring.command import score_file
 from rl_train_slime.scoring.rows import read_rows as read_answers
@@ -77,7 +78,7 @@ def inputs():
 
 @every_command
 def test_no_output_replaces_an_archive_or_a_file_that_is_read(command):
-    for name in ("set.zip", "packed", "packed.jsonl", "gzipped.jsonl", "array.json", "wrapped.json", "table.txt"):
+    for name in ("set.zip", "packed", "packed.jsonl", "gzipped.jsonl", "wrapped.json", "table.txt"):
         assert name in refusal(command, name, name)
     for file, out in [
         ("set.zip/train.jsonl", "set.zip"),
@@ -85,6 +86,7 @@ def test_no_output_replaces_an_archive_or_a_file_that_is_read(command):
         ("set.zip", "to-zip.jsonl"),
         ("set.zip", "set.zip/train.jsonl"),
         ("set/a.jsonl", "packed.jsonl"),
+        ("set/a.jsonl", "array.json"),
     ]:
         refusal(command, file, out)
     for out in ("set/a.jsonl", "set/../set/b.jsonl", "to-member.jsonl", "same-member.jsonl"):
@@ -118,6 +120,80 @@ def test_a_member_is_not_taken_for_an_earlier_output(command):
     assert "both read and replaced" in refusal(command, "set", "set/copy.jsonl")
     command(write_rows(Path("other.jsonl"), rows(8)), "set/from-other.jsonl")
     assert "both read and replaced" in refusal(command, "set", "set/from-other.jsonl")
+
+
+@every_command
+def test_an_output_under_another_name_is_left_out_by_every_reader(command, capsys):
+    COMMANDS["score"]("set", "set/scored.jsonl")
+    audited("set", "set/report.jsonl", clean=Path("set/sound.jsonl"))
+    ordered("set", "set/first.jsonl", column="level", rows=3)
+    for out in ("one.jsonl", "two.jsonl", "one.jsonl"):
+        command("set", f"set/{out}")
+        assert len(read_jsonl(f"set/{out}")) == 4
+    capsys.readouterr()
+    assert sorted(row.label for row in read_rows("set", side="train")) == list("1234")
+    notes = capsys.readouterr().err
+    assert notes.count("so it is left out") == 6 and "a.jsonl" not in notes and "b.jsonl" not in notes
+    assert len(read_rows("set", verbatim=True)) == 27
+    prepared("set", "out")
+    assert json.loads(Path("out/manifest.json").read_text())["dropped"] == []
+
+
+@pytest.mark.parametrize("more", [[], rows(1), rows(1, 2)], ids=["all sound", "a duplicate", "a file of duplicates"])
+def test_a_clean_file_is_left_out_when_the_audit_is_repeated_without_it(more):
+    write_rows(Path("set/c.jsonl"), more)
+    audited("set", "set/faults.jsonl", clean=Path("set/clean.jsonl"))
+    first = contents()
+    for _ in range(2):
+        audited("set", "set/faults.jsonl")
+        assert contents() == first
+
+
+def test_a_folder_of_scored_files_is_read_and_does_not_grow():
+    for name in ("set/a.jsonl", "set/b.jsonl"):
+        COMMANDS["score"](name, name)
+    for out in ("set/all.jsonl", "set/again.jsonl", "set/all.jsonl"):
+        COMMANDS["score"]("set", out)
+        assert len(read_jsonl(out)) == 4
+
+
+def test_files_that_only_repeat_each_other_or_come_from_elsewhere_are_read():
+    write_rows(Path("set/copy.jsonl"), rows(1, 2))
+    COMMANDS["score"](write_rows(Path("other.jsonl"), rows(1, 8, 9)), "set/other.jsonl")
+    assert len(read_rows("set")) == 9
+
+
+def test_an_output_that_is_out_of_date_is_refused():
+    ordered("set", "set/ordered.jsonl")
+    write_rows(Path("set/b.jsonl"), rows(3, 5))
+    assert "ordered.jsonl is an output that repeats 3 rows" in refusal(read_rows, "set")
+
+
+def test_an_output_is_read_if_it_is_the_only_file_of_its_side():
+    ordered("set", "set/train.jsonl", column="level", rows=3)
+    assert len(read_rows("set", side="train")) == 3
+
+
+@pytest.mark.parametrize("origin", ["set", "set/a.jsonl"])
+def test_a_folder_is_not_read_with_what_was_prepared_from_it(origin, monkeypatch):
+    prepared(origin, "set/prepared")
+    assert "were prepared from its other files" in refusal(prepared, "set", "out")
+    monkeypatch.chdir("set")
+    assert "were prepared from its other files" in refusal(read_rows, ".")
+    assert read_rows(".", side="train") == read_rows("prepared")
+
+
+def test_only_score_replaces_its_json_array_and_loses_nothing():
+    for name in ("audit", "clean", "curriculum"):
+        assert "array.json" in refusal(COMMANDS[name], "array.json", "array.json")
+    given = rows(1, 2, note="a\n  b", fine=0.5)
+    Path("array.json").write_text(json.dumps(given, indent=2).replace("0.5", "0.50000000000000000001"))
+    for _ in range(2):
+        COMMANDS["score"]("array.json", "array.json")
+        assert [{key: row[key] for key in given[0]} for row in read_jsonl("array.json")] == given
+        assert Path("array.json").read_text().count("0.50000000000000000001") == 2
+    Path("mixed.json").write_text(json.dumps([*rows(1), {"licence": "Mine", "data": rows(2)}]))
+    refusal(COMMANDS["score"], "mixed.json", "mixed.json")
 
 
 def test_an_audit_with_bad_rows_and_both_outputs_in_the_folder_can_be_repeated():
@@ -157,8 +233,9 @@ def test_the_audit_and_a_curriculum_take_no_templated_prompt():
     assert "1 of 2 rows are sound" in audited("in.jsonl", "out.jsonl", skip_bad_rows=True)
 
 
-def test_spelt_out_messages_are_written_as_messages():
-    write_rows(Path("in.jsonl"), rows(1, prompt=json.dumps(CHAT)))
+@pytest.mark.parametrize("prompt", [json.dumps(CHAT), [{"role": "user", "content": json.dumps(CHAT)}]])
+def test_spelt_out_messages_are_written_as_messages(prompt):
+    write_rows(Path("in.jsonl"), rows(1, prompt=prompt))
     for name in ("clean", "curriculum"):
         COMMANDS[name]("in.jsonl", "out.jsonl")
         assert read_jsonl("out.jsonl")[0]["prompt"] == CHAT

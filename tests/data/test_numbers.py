@@ -57,6 +57,14 @@ def test_other_numbers_and_other_separators_are_read_as_before():
     assert read_rows(as_csv("1.250"), verbatim=True)[0].label == "1.250"
 
 
+def test_a_number_in_a_json_cell_is_read_as_json_and_its_text_is_still_in_doubt():
+    Path("in.csv").write_text('prompt;reward_model\np;{"ground_truth": 1.250}\n')
+    assert read_rows("in.csv")[0].label == "1.25"
+    Path("in.csv").write_text('prompt;reward_model\np;{"ground_truth": "1.250"}\n')
+    with pytest.raises(UserError, match="ambiguous"):
+        read_rows("in.csv")
+
+
 def test_a_rating_in_doubt_is_refused():
     Path("in.csv").write_text("prompt;label;lines\np;1;1.250\nq;2;900\n")
     with pytest.raises(UserError, match=r"line 2: 'lines' has 1\.250, which is ambiguous"):

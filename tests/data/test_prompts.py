@@ -20,6 +20,9 @@ TINY_ZERO = "A conversation between User and Assistant. The user asks."
 TEMPLATES = {
     "chatml": CHATML,
     "chatml, thinking": CHATML + "<think>\n",
+    "chatml, not thinking": CHATML + "<think>\n\n</think>\n\n",
+    "glm, not thinking": "[gMASK]<sop><|user|>\n{q}<|assistant|>\n<think></think>",
+    "deepseek, not thinking": f"<{BAR}User{BAR}>{{q}}<{BAR}Assistant{BAR}></think>",
     "chatml, closed": "<|im_start|>user\n{q}<|im_end|>\n",
     "chatml, stripped": CHATML.strip(),
     "glm": "[gMASK]<sop><|system|>\n{s}<|user|>\n{q}<|assistant|>",
@@ -54,6 +57,17 @@ MENTIONS = [
     f"Parse this.\n```\n{CHATML}```",
     "<|im_start|>user\nHi<|im_end|>\n\nWhich format is this?",
     "User: Hi\nAssistant: Hello\nHow many turns are there?",
+    "User: Hi\nAssistant: Hello. Translate that into French.",
+    "User: Hi\nAssistant: Hello\nWrite a parser for such chats.\n```python\n",
+    "Translate into French.\nUser: Hi\nAssistant: Hello",
+    "Count the tokens in this string.\n[INST] hi [/INST] hello",
+    "Write a parser.\n```\n<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nHello\n```",
+    "[INST] opens and [/INST] closes a turn.",
+    "[INST] and [/INST] are markers, so write a parser",
+    "Write add(a, b).\n```python\n",
+    "Write a class Response for an assistant.\n```python",
+    json.dumps('{"name": "Ann", "role": "user"}'),
+    json.dumps(json.dumps(ASKED)) + " is encoded twice. Decode it.",
     "Finish the code.\nclass User:\n    pass\nclass Assistant:",
     "### Instruction:\nWrite add(a, b).",
     "Question: 1 + 1?\nAnswer: 2\nQuestion: 2 + 2?\nAnswer:",
@@ -105,7 +119,16 @@ def test_earlier_turns_survive_and_a_sources_request_goes_to_the_last():
         [*ASKED, {"role": "assistant", "content": "```python\n"}],
         [*ASKED, {"role": "Assistant", "content": ""}],
         json.dumps([*ASKED, {"role": "assistant", "content": "def add("}]),
-        CHATML + "<think>\n\n</think>\n\n",
+        CHATML + "<think>\n\n</think>\n\nSo",
+        "You are helpful.\n<|im_start|>user\nAdd<|im_end|>\n<|im_start|>assistant\nLet me",
+        f"Be brief.<{BAR}User{BAR}>Add.<{BAR}Assistant{BAR}><think>\nOkay.\n" + "So I add. " * 30,
+        "User: What is 5+1?\nAssistant: The answer is",
+        "System: Be brief.\nUser: What is 5+1?\nAssistant: Let me think step by step.",
+        "\n\nHuman: Write add.\n\nAssistant: Here it is:\n```python\ndef add(",
+        "[INST] write 2+2 [/INST] Sure",
+        "[INST] write add [/INST] def add(",
+        "You are an AI programming assistant.\n### Instruction:\nWrite add.\n### Response:\n```python\n",
+        f"<{BAR}begin▁of▁sentence{BAR}>Solve this.\n### Instruction:\nWrite add.\n### Response:\n```python\n",
         "[INST] Add. [/INST] Here is the code:",
         f"{TINY_ZERO}\nUser: Add.\nAssistant: Surely",
     ],
@@ -126,8 +149,32 @@ def test_messages_that_are_spelt_out_are_read_as_messages(name):
 
 
 @pytest.mark.parametrize(
+    "prompt",
+    [
+        [{"role": "user", "content": json.dumps(CHAT)}],
+        [{"role": "user", "content": [{"type": "text", "text": repr(CHAT)}]}],
+        json.dumps([{"role": "user", "content": json.dumps(CHAT)}]),
+        json.dumps(json.dumps(CHAT)),
+        json.dumps(json.dumps(json.dumps(CHAT, indent=2))),
+        json.dumps({"model": "x", "messages": CHAT, "temperature": 0}),
+        json.dumps({"model": "x", "system": "Be brief.", "messages": ASKED}),
+        json.dumps({"custom_id": "a", "body": {"model": "x", "messages": CHAT}}),
+        json.dumps({"id": 1, "conversation": CHAT}),
+    ],
+)
+def test_messages_are_found_however_they_were_wrapped(prompt):
+    assert read_rows(table(prompt))[0].prompt == prepared("in.jsonl") == CHAT
+
+
+def test_messages_that_a_system_message_asks_about_stay_text():
+    prompt = [{"role": "system", "content": "Convert to YAML."}, {"role": "user", "content": json.dumps(CHAT)}]
+    assert read_rows(table(prompt))[0].prompt == prompt
+
+
+@pytest.mark.parametrize(
     ("text", "cause"),
     [
+        (json.dumps({"model": "x", "messages": CHAT, "tools": [{"name": "f"}]}), "a request with tools"),
         (json.dumps(CHAT)[:-9], "cut short"),
         (repr(CHAT).replace("}, {", "}\n {"), "as numpy prints"),
         (f"array({CHAT}, dtype=object)", "as numpy prints"),

@@ -50,6 +50,12 @@ def test_messages_become_text_and_a_label_becomes_json(tmp_path):
     assert only_row(tmp_path, json.dumps(record)).answer == Answer("S\n\nU", "Hm.</think>", '{"inputs": ["1"]}')
 
 
+@pytest.mark.parametrize("reply", [{"content": ""}, {"content": None, "tool_calls": [{"id": "a"}]}])
+def test_a_reply_that_is_empty_or_only_calls_a_tool_is_graded(tmp_path, reply):
+    line = json.dumps(PLAIN | {"response": [{"role": "assistant"} | reply]})
+    assert only_row(tmp_path, line).answer.response == ""
+
+
 def test_a_reward_model_needs_no_label(tmp_path):
     assert only_row(tmp_path, '{"prompt": "p", "response": "r"}', "coderm").answer == Answer("p", "r", "")
 
@@ -59,6 +65,8 @@ def test_a_reward_model_needs_no_label(tmp_path):
     [
         ({"label": None}, "'label' is null"),
         ({"response": None}, "'response' is null"),
+        ({"response": [{"role": "assistant", "content": None}]}, "'response' is null"),
+        ({"response": [{"role": "assistant", "reasoning": None, "tool_calls": []}]}, "'response' is null"),
         ({"response": float("nan")}, "'response' must be text"),
         ({"response": ["one", "two"]}, "'response' must be text"),
         ({"response": [{"role": "user", "content": "c"}]}, "'response' has no message whose role is 'assistant'"),

@@ -14,6 +14,7 @@ from rl_train_slime.curation.audit.solving import MOST_SEARCHED
 from rl_train_slime.curation.audit.summary import Summary
 from rl_train_slime.curation.inputs import Input, Inputs
 from rl_train_slime.curation.references import reference_of
+from rl_train_slime.data.earlier_outputs import AUDITED
 from rl_train_slime.data.reading import BadRow, is_pipe, json_line
 from rl_train_slime.data.rows import Row
 from rl_train_slime.errors import UserError, printable
@@ -49,7 +50,7 @@ class Report:
 def audit_file(file: Path, out: Path, reward: str, options: Options) -> Report:
     outputs = {"--out": out} | ({"--clean": options.clean} if options.clean else {})
     beside = prepared_beside(file)
-    targets = checked_outputs(outputs, [file, *map(Path, [*options.evaluation, *beside])], mark="fault_details")
+    targets = checked_outputs(outputs, [file, *map(Path, [*options.evaluation, *beside])], mark=AUDITED)
     recipe, part = grading_recipe(reward, options.overrides), judging_part(reward)
     if part:
         check_ready(part, recipe.sandbox.limits)

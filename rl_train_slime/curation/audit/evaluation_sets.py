@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from rl_train_slime.curation.audit.overlap import HeldOutRow
+from rl_train_slime.data.manifest import read_manifest
 from rl_train_slime.data.prepare.origins import from_hub
-from rl_train_slime.data.prepare.output import read_manifest
 from rl_train_slime.data.reading import Record, parse_records, parse_table
 from rl_train_slime.data.rows import LABEL_COLUMNS, Row, label_of, metadata_of, plain_prompt
 from rl_train_slime.data.sides import only

@@ -12,6 +12,7 @@ from rl_train_slime.curation.curriculum.options import RANK, Options, Order
 from rl_train_slime.curation.curriculum.ratings import Rating, by_column, by_reward, is_level_word, level_of
 from rl_train_slime.curation.curriculum.samples import Results
 from rl_train_slime.curation.inputs import Input, Inputs
+from rl_train_slime.data.earlier_outputs import RATED
 from rl_train_slime.data.fingerprints import fingerprint
 from rl_train_slime.data.reading import is_pipe, json_line
 from rl_train_slime.data.spool import Spool
@@ -37,7 +38,7 @@ def write_curriculum(file: Path, out: Path, options: Options) -> str:
     """Gives the summary to print."""
     _check(file, options)
     bounds = (_bound("--min", options.lowest, -math.inf), _bound("--max", options.highest, math.inf))
-    [target] = checked_outputs({"--out": out}, [file, *options.samples], mark=f"metadata.{_RATING}")
+    [target] = checked_outputs({"--out": out}, [file, *options.samples], mark=RATED)
     notes: list[str] = []
     kept: list[_Kept] = []
     dropped: Counter[str] = Counter()

@@ -1,12 +1,13 @@
 """Where a source's rows come from: files on this machine, or the hub through `datasets`."""
 
 import contextlib
-import hashlib
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rl_train_slime.data.earlier_outputs import left_out_of
+from rl_train_slime.data.manifest import file_digest, revision_of
 from rl_train_slime.data.prepare.winding_down import wind_down_at_exit
 from rl_train_slime.data.reading import BadRow, Record, is_pipe, read_records
 from rl_train_slime.data.reading.streams import explained, files_in, zip_around
@@ -31,7 +32,8 @@ def from_files(path: Path, columns: Iterable[str], outputs: Sequence[Path] = ())
         return Origin(str(path), read_records(path, columns), None, may_wait=True)
     with explained(str(path)):
         holder = path if path.exists() else zip_around(path) or path
-    return _local(str(path), read_records(path, columns, outputs=outputs), holder, outputs)
+    left_out = left_out_of(path, outputs)
+    return _local(str(path), read_records(path, columns, outputs=left_out), holder, left_out)
 
 
 def from_hub(hub: Hub, revision: str | None) -> Origin:
@@ -50,16 +52,10 @@ def from_hub(hub: Hub, revision: str | None) -> Origin:
     return Origin(hub.repository, _streamed(hub, info.sha), info.sha, licence)
 
 
-def file_digest(file: Path) -> str:
-    with file.open("rb") as opened:
-        return hashlib.file_digest(opened, "sha256").hexdigest()
-
-
 def _local(name: str, records: Iterator[Record | BadRow], path: Path, outputs: Sequence[Path] = ()) -> Origin:
     with explained(str(path)):
         digests = [file_digest(file) for file in files_in(path, outputs=outputs)]
-    digest = hashlib.sha256("".join(digests).encode()).hexdigest() if path.is_dir() else digests[0]
-    return Origin(name, records, f"sha256:{digest}")
+    return Origin(name, records, revision_of(digests, is_folder=path.is_dir()))
 
 
 def _streamed(hub: Hub, commit: str | None) -> Iterator[Record]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import itertools
 import json
 import os
 import signal
@@ -11,27 +10,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rl_train_slime.data.prepare.origins import file_digest
+from rl_train_slime.data.manifest import DROPPED_START, FORMAT_VERSION, file_digest, read_manifest
 from rl_train_slime.data.reading.streams import MANIFEST
 from rl_train_slime.data.sides import Side
 from rl_train_slime.data.sources.source import Source
 from rl_train_slime.errors import UserError
 from rl_train_slime.files import Draft, is_same_file, nearest_existing
 
-FORMAT_VERSION = 1
 SIDES: tuple[Side, ...] = ("train", "eval")
-_DROPPED_START = '  "dropped": [\n'
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-
-
-def read_manifest(folder: Path) -> dict[str, Any]:
-    """Without the dropped rows, which may be millions. Empty if the folder has none of ours."""
-    with contextlib.suppress(OSError, ValueError, RecursionError), (folder / MANIFEST).open(encoding="utf-8") as file:
-        start = "".join(itertools.takewhile(lambda line: line != _DROPPED_START, file))
-        match manifest := json.loads(start[:-2] + "}" if start.endswith(",\n") else start):
-            case {"format_version": int(version), "files": dict(files)} if version == FORMAT_VERSION:
-                return dict(manifest) if all(isinstance(each, dict) for each in files.values()) else {}
-    return {}
 
 
 def check_folder(folder: Path, source: Source, *, force: bool) -> None:
@@ -81,7 +68,7 @@ def write_folder(folder: Path, source: Source, lines: Mapping[Side, Iterable[str
 
 def _manifest_text(manifest: Mapping[str, Any]) -> Iterator[str]:
     start = json.dumps({key: value for key, value in manifest.items() if key != "dropped"}, indent=2)
-    yield start.removesuffix("\n}") + ",\n" + _DROPPED_START.rstrip()
+    yield start.removesuffix("\n}") + ",\n" + DROPPED_START.rstrip()
     for index, line in enumerate(manifest["dropped"]):
         yield f"{',' if index else ''}\n    {line.rstrip()}"
     yield "\n  ]\n}\n"

@@ -15,6 +15,7 @@ from rl_train_slime.errors import UserError
 
 _DECODER = json.JSONDecoder()
 _SPACE = re.compile(r"\s*")
+_LINE_BREAK = re.compile(r"[\r\n]\s*")
 _CHUNK_CHARACTERS = 1 << 20
 _LONGEST_TOKEN = 16  # An error this near the end of the buffer may only be a word or an escape that was cut in two.
 _TOO_DEEP = f"nested too deeply; the limit is {limits.NESTING} levels"
@@ -42,12 +43,10 @@ def _one_on_each_line(lines: Iterable[tuple[int, str]], name: str, columns: Set[
         except (RecursionError, ValueError) as error:
             yield BadRow(f"{name}, line {number}", _limit_behind(error))
         else:
-            yield from _records_in(value, line, name, f"line {number}", columns, has_own_line=True)
+            yield from _records_in(value, line, name, f"line {number}", columns)
 
 
-def _records_in(
-    value: Any, text: str, name: str, position: str, columns: Set[str], *, has_own_line: bool = False
-) -> Iterator[Record | BadRow]:
+def _records_in(value: Any, text: str, name: str, position: str, columns: Set[str]) -> Iterator[Record | BadRow]:
     if has_bad_bytes(text):
         yield BadRow(f"{name}, {position}", NOT_UNICODE)
     elif not isinstance(value, dict):
@@ -60,7 +59,7 @@ def _records_in(
         for number, row in enumerate(wrapped, start=1):
             yield from _records_in(row, "", name, f"item {number}", frozenset())
     else:
-        yield Record(value, name, position, text if has_own_line else None)
+        yield Record(value, name, position, text or None)
 
 
 def _wrapped_rows(value: dict[str, Any], columns: Set[str]) -> list[Any]:
@@ -115,7 +114,7 @@ class _Document:
         value, end = self._decode()
         text = self._buffer[self._at : end]
         self._move_to(end)
-        return _records_in(value, text, self._name, position, columns)
+        return _records_in(value, _LINE_BREAK.sub(" ", text), self._name, position, columns)
 
     def _decode(self) -> tuple[Any, int]:
         while True:

@@ -1,6 +1,7 @@
 """One row of a table, whose columns are found however the file spells them."""
 
 import ast
+import contextlib
 import io
 import itertools
 import json
@@ -17,6 +18,8 @@ from rl_train_slime.errors import some_of
 
 _COLUMNS_SHOWN = 20
 _STARTS_AN_OBJECT = re.compile(r"""\s*+(?:array\()?\[?\s*+\{\s*+["']""")
+_QUOTES_AN_OBJECT = re.compile(r"""\s*+["'][\\"']*+(?:\[(?:\s|\\++n)*+)?\{""")
+_MESSAGES_KEYS = ("messages", "conversation", "conversations", "prompt", "input")
 _SPEAKER = re.compile(r"""["'](?:role|from)["']\s*+:\s*+["'](?i:system|developer|user|human|assistant)["']""")
 _END_OF_A_LIST = re.compile(r"\}\s*+\]")
 
@@ -38,7 +41,7 @@ class Record:
     file: str
     position: str
     line: str | None = None
-    """Its own JSON text, if it had a line to itself."""
+    """Its own JSON text on one line, if it was a line or an array's item."""
     separator: str = ""
     """That of its CSV file, where a list or an object can only be spelt out."""
 
@@ -138,7 +141,7 @@ def spelt_out(text: str, name: str) -> Any:
     return value
 
 
-def spelt_out_messages(value: Any, name: str) -> Any:
+def spelt_out_messages(value: Any, name: str, *, is_prompt: bool = False) -> Any:
     """The chat messages that JSON or Python wrote as this text. Any other value is left as it is."""
     if not (isinstance(value, str) and _STARTS_AN_OBJECT.match(value) and _SPEAKER.search(value)):
         return value
@@ -153,11 +156,52 @@ def spelt_out_messages(value: Any, name: str) -> Any:
             f"'{name}' starts as a list of messages, but is cut short or lacks commas, as numpy prints it; "
             "save it as JSON"
         ) from None
-    if isinstance(parsed, dict):
-        messages = parsed["messages"] if parsed.keys() == {"messages"} else [parsed]
-    else:
-        messages = parsed
-    return messages if isinstance(messages, list) and messages and all(map(_is_message, messages)) else value
+    messages = parsed
+    if isinstance(parsed, dict):  # A response may be a request that the model was asked to write.
+        messages = _messages_of(parsed, name) if is_prompt or len(parsed) == 1 else [parsed]
+    return messages if _are_messages(messages) else value
+
+
+def spelt_out_prompt(value: Any, name: str) -> Any:
+    """The chat messages that a prompt stands for, however often they were encoded. Any other is left as it is."""
+    match value:
+        case [{"role": "user", "content": str(inner) | [{"text": str(inner)}]}]:
+            pass
+        case str() if _QUOTES_AN_OBJECT.match(value):
+            inner = _unquoted(value, name)
+        case str():
+            inner = spelt_out_messages(value, name, is_prompt=True)
+        case _:
+            return value
+    if inner is value:
+        return value
+    return messages if isinstance(messages := spelt_out_prompt(inner, name), list) else value
+
+
+def _unquoted(text: str, name: str) -> str:
+    with contextlib.suppress(ValueError):
+        if isinstance(inner := spelt_out(text, name), str):
+            return inner
+    return text
+
+
+def _messages_of(value: dict[str, Any], name: str) -> Any:
+    """The messages of a request to a chat API or of a data set's row, unless they are the subject of a task."""
+    request = body if isinstance(body := value.get("body"), dict) else value
+    key = next((key for key in _MESSAGES_KEYS if _are_messages(request.get(key))), None)
+    if key is None:
+        return [value]
+    texts = (each for other, each in request.items() if other != "system" and isinstance(each, str))
+    if "model" not in request and any(len(text.split()) > 1 for text in texts):
+        return None
+    if request.get("tools") or request.get("functions"):
+        raise ValueError(f"'{name}' is a request with tools, which the policy is not given; keep only its messages")
+    system = [{"role": "system", "content": request["system"]}] if request.get("system") else []
+    return [*system, *request[key]]
+
+
+def _are_messages(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(map(_is_message, value))
 
 
 def _is_message(value: Any) -> bool:
