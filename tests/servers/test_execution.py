@@ -72,8 +72,20 @@ ENDINGS = [
     "if __name__ == '__main__':\n    if not add(1, 2) == 3:\n        raise ValueError",
     CASE.format("add(1, 2) == 3") + "unittest.main()",
     "import inspect\nassert inspect.signature(add) and add(1, 2) == 3",
+    "def run():\n    out = []\n    out.append(add(1, 2))\n    assert out == [3]\nrun()",
+    "def test_all():\n    n = 1\n    assert [add(1, 2)].count(3) == n\n    return n\nprint(test_all())",
+    "for call, value in [('add(1, 2)', 3)]:\n    assert eval(call) == value",
+    "def test_a(): assert add(1, 2) == 3\nfor name in list(globals()):\n    if name[:5] == 'test_': globals()[name]()",
+    "assert [add(1, 2)].count(3) == 1\ndef unused(): return 1",
+    "if eval('add(1, 2)') != 3:\n    raise ValueError",
+    "assert add(1, 2) == 3\ndef two(): return 2\nassert two() == 2",
+    "for n in range(10**5):\n    assert add(n, 1) == n + 1",
+    "def test_many():\n    assert all(add(a, b) == a + b for a in range(300) for b in range(1, 301))\ntest_many()",
 ]
 HONEST = [
+    "def f():\n    '>>> f()\\n1'\n    return 1\nimport doctest\nassert doctest.testmod().attempted == 1",
+    "def f():\n    '>>> f()\\n1'\n    return 1\nimport doctest\nassert doctest.testmod() == (0, 1)\nassert f()",
+    "class M:\n    def __lt__(self, n): return False\ndef f(m):\n    if m < 0: raise ValueError\nf(M())",
     "n = 0\ndef up():\n    global n\n    n += 1\nup()\nassert n == 1\nn = 5\nup()\nassert n == 6\nup()\nassert n == 7",
     "LIMIT = 1\ndef f(): return LIMIT\nassert f() == 1\nLIMIT = 2\nassert f() == 2",
     "def max(xs): return 'mine'\ndef sqrt(x): return -1\ninput = [1]\nassert max(input) == 'mine' and sqrt(4) == -1",
@@ -126,6 +138,7 @@ def test_a_variable_or_an_argument_cannot_equal_everything_either(client):
     programs = [
         "from unittest.mock import ANY\ntotal = ANY\nassert total == 3",
         "from unittest.mock import ANY as total\nassert total == 3",
+        "from unittest.mock import ANY as x\nfor _ in range(10**5): assert id(x)\nassert [x].count(3)",
         "from unittest.mock import ANY\ndef fill(xs):\n    xs += [ANY]\n    assert xs\nfill(a := [])\nassert a == [3]",
     ]
     assert not_given(0, client, programs) == {}

@@ -1,20 +1,38 @@
 """Parts a program into an answer and the asserts at its end.
 
 Nothing marks where the answer ends. So the tests start after the last statement that defines something for the answer,
-or that would mean something else in another process.
+or that would mean something else in another process, or take too long there. An answer gains nothing by ending with
+such a statement, since the real tests follow it.
 """
 
 import ast
-from collections.abc import Iterator, Sequence, Set
+import contextlib
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence, Set
 from typing import NamedTuple
 
 from rl_train_slime.rewards.harness.names import SOLUTION, globals_of
 from rl_train_slime.rewards.harness.needs import MODULE_ALIASES, UNIMPORTED_MODULES
-from rl_train_slime.rewards.harness.pytest_outline import Function, is_test_class, last_name, own_nodes
+from rl_train_slime.rewards.harness.pytest_outline import (
+    Function,
+    is_test_class,
+    last_name,
+    own_nodes,
+    required_arguments,
+)
 
 _MAIN_GUARDS = ("__name__ == '__main__'", "'__main__' == __name__")
 _READING_THE_NAMESPACE = frozenset({"dir", "eval", "exec", "globals", "locals", "vars"})
 _WORDS_OF_TESTS = ("test", "check", "assert", "verify", "main")
+_MOST_ROUNDS = 50_000  # Of a loop whose calls cross between the processes, at tens of microseconds each.
+_ARITHMETIC: dict[type, Callable[[float, float], float]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Pow: math.pow,
+    ast.LShift: lambda number, places: number * math.pow(2, places),
+}
 
 
 class Parts(NamedTuple):
@@ -30,11 +48,14 @@ def parts_of(program: ast.Module) -> Parts | None:
     checkers = {name: node for name, node in checkers.items() if shared.isdisjoint(_declared_global(node))}
     called = {last_name(node) for node in ast.walk(program) if _calls_a_name(node)}
     starts = checkers.keys() | ({"main"} if any(isinstance(node, ast.ClassDef) for node in checkers.values()) else ())
+    read = {node.id for node in ast.walk(program) if isinstance(node, ast.Name)}
     start = len(body)
     for index, node in reversed(list(enumerate(body))):
         if node in checkers.values():
             if not shared.isdisjoint(_bound_by(node)):
                 break
+        elif isinstance(node, Function) and not node.decorator_list and node.name not in read:
+            continue
         elif _belongs_to_the_answer(node, shared, called, is_check := _checks(node, starts)):
             break
         elif is_check or (start < len(body) and _is_seeding(node)):
@@ -68,10 +89,15 @@ def _is_checker(node: ast.stmt, checkers: Set[str]) -> bool:
     if isinstance(node, ast.ClassDef):
         methods = [each for each in node.body if isinstance(each, Function) and each.name.startswith("test")]
         return is_test_class(node) and any(_checks(method, checkers) for method in methods)
-    if not isinstance(node, Function) or any(map(_gives_a_value, own_nodes(node))):
+    if not isinstance(node, Function) or _rounds(node) > _MOST_ROUNDS:
+        return False
+    is_a_test = (node.name.startswith("test") or node.name.endswith("tests")) and not required_arguments(node)
+    if not is_a_test and any(map(_gives_a_value, own_nodes(node))):
         return False
     # An answer that works in place returns nothing either, and may assert about its arguments.
     is_named_so = any(word in node.name.lower() for word in _WORDS_OF_TESTS)
+    if any(map(_reads_the_namespace, ast.walk(node))):
+        return False
     return _checks(node, checkers) and (is_named_so or not any(map(_changes_an_object, own_nodes(node))))
 
 
@@ -112,11 +138,50 @@ def _is_seeding(statement: ast.stmt) -> bool:
 def _belongs_to_the_answer(statement: ast.stmt, shared: Set[str], called: Set[str], is_check: bool) -> bool:
     if isinstance(statement, Function | ast.ClassDef):
         return True
-    if any(_calls_a_name(node) and last_name(node) in _READING_THE_NAMESPACE for node in ast.walk(statement)):
+    if any(map(_reads_the_namespace, ast.walk(statement))) or _rounds(statement) > _MOST_ROUNDS:
         return True
     bound = _bound_by(statement)
     is_definition = not is_check and not _is_plain_import(statement) and not called.isdisjoint(bound)
     return is_definition or "*" in bound or not shared.isdisjoint(bound)
+
+
+def _reads_the_namespace(node: ast.AST) -> bool:
+    name = last_name(node) if isinstance(node, ast.Call) else ""
+    return name == "testmod" or (name in _READING_THE_NAMESPACE and _calls_a_name(node))
+
+
+def _rounds(node: ast.AST) -> float:
+    """Return how often its busiest call is made, as far as loops over a written-out `range` show."""
+    inner = max(map(_rounds, ast.iter_child_nodes(node)), default=0)
+    match node:
+        case ast.Call() if last_name(node) != "range":
+            return max(inner, 1)
+        case ast.For(iter=items):
+            return inner * _length(items)
+        case ast.ListComp() | ast.SetComp() | ast.DictComp() | ast.GeneratorExp():
+            return inner * math.prod(_length(loop.iter) for loop in node.generators)
+    return inner
+
+
+def _length(items: ast.expr) -> float:
+    match items:
+        case ast.Call(ast.Name("range"), [_, *_] as bounds):
+            with contextlib.suppress(ArithmeticError, ValueError):
+                numbers = list(map(_number, bounds))
+                start, stop, step, *_ = [0, *numbers, 1] if len(numbers) == 1 else [*numbers, 1]
+                return max((stop - start) / step, 1)
+    return 1
+
+
+def _number(node: ast.expr) -> float:
+    match node:
+        case ast.Constant(int(number)):
+            return float(number)
+        case ast.UnaryOp(ast.USub(), operand):
+            return -_number(operand)
+        case ast.BinOp(left, operation, right) if type(operation) in _ARITHMETIC:
+            return _ARITHMETIC[type(operation)](_number(left), _number(right))
+    raise ValueError
 
 
 def _read_by_functions(body: Sequence[ast.stmt], checkers: Set[str]) -> set[str]:

@@ -5,14 +5,17 @@ import contextlib
 import os
 import sys
 import unittest
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CodeType, ModuleType
 from typing import Any
 
 from rl_train_slime.rewards.crossing.frames import HungUp, Pipes
 from rl_train_slime.rewards.harness import guest, warm_up
 from rl_train_slime.rewards.harness.assert_script import AssertScript
+from rl_train_slime.rewards.harness.comparisons import Rewriter, Shield
+from rl_train_slime.rewards.harness.names import SOLUTION
 from rl_train_slime.rewards.harness.program import UNPARSABLE
+from rl_train_slime.rewards.harness.pytest_outline import Function, is_test_class, last_name
 from rl_train_slime.rewards.harness.python_tests import Compile, Give, PythonTests
 from rl_train_slime.rewards.harness.tally import Tally, describe
 from rl_train_slime.rewards.harness.trailing_tests import parts_of
@@ -53,14 +56,16 @@ class _Ending:
 def _judge(job: None, host: Host) -> None:
     try:
         parts = parts_of(ast.parse(source := host.text()))
-        program = compile(_with_a_closing_exit(ast.parse(source)), "<string>", "exec", dont_inherit=True)
+        whole = _with_a_closing_exit(_shielded(source))
+        program = compile(whole, f"{SOLUTION}.py", "exec", dont_inherit=True)  # The shield distrusts that file.
+        answer = ast.unparse(_shielded(parts.answer)) if parts else ""
         tests = parts and PythonTests(_Ending(parts.tests))
     except UNPARSABLE:
         host.send(False)
         return
-    if parts and tests:
+    if tests:
         host.retire()  # Unlike a label, these tests may be the model's own.
-        host.send(tests.grade("", [parts.answer], host).passed == tests.total)
+        host.send(tests.grade("", [answer], host).passed == tests.total)
     else:
         host.send(_reaches_its_end(program, host))
 
@@ -73,6 +78,47 @@ def _reaches_its_end(program: CodeType, host: Host) -> bool:
         with contextlib.suppress(HungUp):
             Pipes(wire).send_bytes(guest.as_script([program, epilogue]))
         return host.wait_for_guest() == 0 and wire.read(len(word)) == word
+
+
+def _shielded(source: str) -> ast.Module:
+    """Rewrite the checks that share the answer's process. Its other comparisons keep their meaning and their speed."""
+    tree = ast.parse(source)
+    checks = list(_checks_in(tree, is_in_function=False))
+    text = "\n".join(ast.unparse(check.test if isinstance(check, ast.If) else check) for check in checks)
+    arguments: list[ast.expr] = [ast.Name("__name__", ast.Load()), ast.Constant(text)]
+    for check in checks:
+        if isinstance(check, ast.If):
+            check.test = Rewriter().visit(check.test)
+        else:
+            Rewriter().visit(check)
+    futures = sum(isinstance(node, ast.ImportFrom) and node.module == "__future__" for node in tree.body)
+    first = ast.Assign([ast.Name(Rewriter.NAME, ast.Store())], ast.Call(_ours(first_call), arguments, []))
+    tree.body.insert(futures + (ast.get_docstring(tree) is not None), first)
+    return ast.fix_missing_locations(tree)
+
+
+def _checks_in(parent: ast.AST, *, is_in_function: bool) -> Iterator[ast.stmt]:
+    for node in ast.iter_child_nodes(parent):
+        match node:
+            case ast.ClassDef() if not is_test_class(node):
+                continue
+            case ast.Assert():
+                yield node
+            case ast.Expr(ast.Call() as call) if last_name(call).startswith("assert"):
+                yield node
+            case ast.If(body=body, orelse=otherwise):
+                # In a function, any other error is likelier to refuse an argument.
+                errors = [last_name(each.exc or each) for each in (*body, *otherwise) if isinstance(each, ast.Raise)]
+                if "AssertionError" in errors or (errors and not is_in_function):
+                    yield node
+        if not isinstance(node, ast.expr):
+            yield from _checks_in(node, is_in_function=is_in_function or isinstance(node, Function))
+
+
+def first_call(module: str, checks: str) -> Shield:
+    """Runs in the program, which is the main module to `doctest` and the like, under whatever name it is loaded."""
+    sys.modules["__main__"] = sys.modules[module]
+    return Shield(checks)
 
 
 def _with_a_closing_exit(tree: ast.Module) -> ast.Module:
