@@ -53,9 +53,9 @@ def _read(recipe: Recipe, part: str, labels: list[str]) -> dict[str, Reading]:
             advance()
             if reading:
                 readings[label] = reading
-    if too_large := [label for label in labels if label not in readings]:
+    if unread := [label for label in labels if label not in readings]:
         with _grader(recipe, part) as grader:
-            for label, verdict in zip(too_large, _verdicts(grader, too_large), strict=True):
+            for label, verdict in zip(unread, _verdicts(grader, unread), strict=True):
                 fault = verdict.detail if is_label_fault(verdict) else ""
                 readings[label] = Reading(fault, one_process_because=one_process_reason(verdict))
     return readings

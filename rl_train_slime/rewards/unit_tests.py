@@ -4,7 +4,6 @@ import hashlib
 import json
 from abc import ABC, abstractmethod
 from dataclasses import replace
-from functools import partial
 from typing import ClassVar
 
 from rl_train_slime.errors import UserError
@@ -29,7 +28,6 @@ class UnitTests(ABC):
         self._limits = limits
         self._sandbox = Sandbox(f"rl_train_slime.rewards.harness.entries:{self.entry}", limits)
         self._verdicts: Once[Verdict] = Once(_REMEMBERED_VERDICTS)
-        self._label_faults: Once[str] = Once(_REMEMBERED_VERDICTS)
 
     @abstractmethod
     def value(self, verdict: Verdict) -> float:
@@ -51,19 +49,11 @@ class UnitTests(ABC):
 
     def _verdict(self, job: object, label: str) -> Verdict:
         outcome = self._run(job, label)
-        # An answer that shares the judge's process can rewrite the whole report, so only a job without one is believed.
-        fault = "" if _has_started(outcome) else self._label_faults.get(_key(None, label), partial(self._fault, label))
-        if fault:
+        # The first message is sent before the answer runs. Without one, the answer's size may be to blame.
+        if fault := _fault_in(outcome if outcome.messages else self._run(None, label)):
             return Verdict(None, Status.ERROR, detail=_encodable(fault))
         verdict = _read(outcome)
         return replace(verdict, reward=self.value(verdict))
-
-    def _fault(self, label: str) -> str:
-        outcome = self._run(None, label)
-        match outcome.messages:
-            case [str(fault)]:
-                return f"{fault}. {WASM_REMEDY}" if fault.startswith(WASM_LACKS) else fault
-        return "" if _has_started(outcome) else f"{TOO_COSTLY}: {outcome.detail}"
 
     def _run(self, job: object, label: str) -> Outcome:
         try:
@@ -126,9 +116,12 @@ def _key(job: object, label: str) -> bytes:
     return hashlib.sha256(json.dumps(job).encode() + label.encode(errors="surrogatepass")).digest()
 
 
-def _has_started(outcome: Outcome) -> bool:
-    """A first tally says that the label is prepared."""
-    return bool(outcome.messages) and isinstance(outcome.messages[0], dict)
+def _fault_in(outcome: Outcome) -> str:
+    """The first message is the label's fault, or else a tally which says that the label is prepared."""
+    match outcome.messages:
+        case [str(fault), *_]:
+            return f"{fault}. {WASM_REMEDY}" if fault.startswith(WASM_LACKS) else fault
+    return "" if outcome.messages else f"{TOO_COSTLY}: {outcome.detail}"
 
 
 def _read(outcome: Outcome) -> Verdict:

@@ -131,6 +131,14 @@ def test_a_label_too_large_to_parse_here_is_read_by_the_grader():
     assert ids(checked(*UNAUDITED)[0]["train"]) == ["p0", *ids(ROWS)]
 
 
+def test_a_label_that_may_skip_every_test_is_read_by_the_grader():
+    marks = {
+        name: f"import os, pytest\n@pytest.mark.skipif(os.name != {name!r}, reason='')" for name in ("nt", "posix")
+    }
+    write_rows(Path("train.jsonl"), [*(importing(mark, name) for name, mark in marks.items()), *ROWS])
+    assert ids(checked(*UNAUDITED)[0]["train"]) == ["posix", *ids(ROWS)]
+
+
 def test_many_labels_are_read_in_several_processes(monkeypatch):
     monkeypatch.setattr(label_survey, "_LABELS_A_PROCESS", 2)
     monkeypatch.setattr(label_survey, "available_cores", lambda: 2)

@@ -46,6 +46,7 @@ FAULTY = {
         "def test_it():\n    pytest.skip('later')",
         f"class Checks:\n    def test_it(self): {ASSERT}",
         f"def outer():\n    def test_it(): {ASSERT}",
+        f"{TEST}del test_it",
     ],
     MISSING_MODULE: [
         f"import absent\n{TEST}",
@@ -61,9 +62,53 @@ FAULTY = {
         later_test("pass", arguments="mock", decorator="@patch('absent.get')"),
         "@pytest.fixture\ndef table():\n    import absent\n" + later_test("pass", arguments="table"),
         "class T(unittest.TestCase):\n    def setUp(self): import absent\n    def test_it(self): pass",
+        "class TestIt:\n    def load(self): import absent\n    def test_it(self): self.load()",
+        "class TestIt:\n    @pytest.fixture\n    def table(self): import absent\n    def test_it(self, table): pass",
+        "class Table:\n    def __init__(self): import absent\n" + later_test("Table()"),
+        later_test("def load(): import absent", "load()"),
+        "from importlib import import_module\n" + later_test("import_module('absent')"),
+        f"import sys\nsys.path.insert(0, '..')\nimport absent\n{TEST}",
+        "import absent\n" + later_test("monkeypatch.syspath_prepend('lib')", arguments="monkeypatch"),
     ],
 }
+ONLY_ON_WINDOWS = "pytest.mark.skipif(sys.platform != 'win32', reason='')"
+HAS_PACKAGE = "try:\n    import absent\n    HAS = True\nexcept ImportError:\n    HAS = False\n"
+SKIPPED_HERE = [
+    f"@{ONLY_ON_WINDOWS}\n{TEST}",
+    f"pytestmark = {ONLY_ON_WINDOWS}\n{TEST}",
+    f"on_windows = {ONLY_ON_WINDOWS}\n@on_windows\n{TEST}",
+    f"@pytest.mark.skipif('sys.version_info > (3,)')\n{TEST}",
+    f"import shutil\n@pytest.mark.skipif(shutil.which('absent') is None, reason='')\n{TEST}",
+    f"{HAS_PACKAGE}@pytest.mark.skipif(not HAS, reason='')\n{TEST}",
+    f"try:\n    import absent\nexcept ImportError:\n    pytest.skip(allow_module_level=True)\n{TEST}",
+    f"if not os.environ.get('ABSENT'):\n    pytest.skip(allow_module_level=True)\n{TEST}",
+    f"def test_it():\n    {ASSERT}\n    absent = pytest.importorskip('absent')",
+    "@pytest.fixture\ndef lib(): return pytest.importorskip('absent')\ndef test_it(lib): pass",
+    "def need():\n    if os.name != 'nt': pytest.skip()\ndef test_it(): need()",
+    "@unittest.skipUnless(os.name == 'nt', '')\nclass T(unittest.TestCase):\n    def test_it(self): pass",
+    "class T(unittest.TestCase):\n    def setUp(self):\n        if os.name != 'nt': self.skipTest('')\n"
+    "    def test_it(self): pass",
+]
 SOUND = [
+    "import os\ndef need():\n    if os.name != 'nt': pytest.skip()\n" + later_test("need()", "import winreg"),
+    f"def test_it(x): import absent\n{TEST}",
+    f"{TEST}class TestBase:\n    __test__ = False\n    def test_it(self, x): import absent",
+    f"{TEST}def test_pair(x): pass\ntest_pair.__test__ = False",
+    later_test("absent = pytest.importorskip('absent')", "import absent.inner, other"),
+    "@pytest.fixture\ndef lib(): pytest.importorskip('absent')\n" + later_test("import absent", arguments="lib"),
+    later_test(
+        "(tmp_path / ('plug' + '.py')).write_text('')",
+        "monkeypatch.syspath_prepend(tmp_path)",
+        "import plug",
+        arguments="tmp_path, monkeypatch",
+    ),
+    f"import sys\n@{ONLY_ON_WINDOWS.replace('!=', '==')}\n{TEST}",
+    f"import sys\n{TEST}@{ONLY_ON_WINDOWS}\ndef test_more(): pass",
+    f"{HAS_PACKAGE}HAS = add(0, 1)\n{TEST}    if not HAS: pytest.skip()",
+    "ready = False\n@pytest.mark.parametrize('ready', [1])\ndef test_it(ready):\n    if not ready: pytest.skip()",
+    f"seen = []\n{TEST}    seen.append(1)\n    if not seen: pytest.skip()",
+    f"import os\nos.environ['A'] = '1'\n@pytest.mark.skipif(not os.getenv('A'), reason='')\n{TEST}",
+    f"try:\n    from solution import add\nexcept ImportError:\n    pytest.skip(allow_module_level=True)\n{TEST}",
     f"try:\n    import absent\nexcept ImportError:\n    absent = None\n{TEST}",
     f"from typing import TYPE_CHECKING\nif TYPE_CHECKING:\n    import absent\n{TEST}",
     f"{TEST}if __name__ == '__main__':\n    import absent",
@@ -94,7 +139,30 @@ def test_a_faulty_label_is_an_error_that_the_preflight_foresees(grade, cause, la
     verdict, reading = grade(with_imports(label), ADD), read_label(with_imports(label), KodCode.entry)
     assert (verdict.reward, verdict.status, is_label_fault(verdict)) == (None, Status.ERROR, True)
     assert verdict.detail.startswith(cause)
-    assert reading.fault == verdict.detail or any(f"`{each}`" in verdict.detail for each in reading.imports)
+    if reading is None:  # The preflight then asks the grader.
+        assert "skip" in label
+    else:
+        assert reading.fault == verdict.detail or any(f"`{each}`" in verdict.detail for each in reading.imports)
+
+
+@pytest.mark.parametrize("label", SKIPPED_HERE)
+def test_a_label_that_skips_every_test_here_is_an_error(grade, label):
+    verdict = grade(label := f"import os, sys\n{START}{label}", ADD)
+    assert (verdict.reward, verdict.detail.startswith(NO_TESTS), read_label(label, KodCode.entry)) == (None, True, None)
+
+
+def test_a_script_is_faulty_only_if_no_check_is_left_after_its_skips(grade):
+    skipped = f"{START}@unittest.skipIf(os.name != 'nt', '')\nclass T(unittest.TestCase):\n    def test(self): pass\n"
+    verdicts = [grade(f"import os\n{skipped}{rest}", ADD, reward="oci") for rest in ("", ASSERT)]
+    assert [verdict.reward for verdict in verdicts] == [None, 1]
+    for line in ("pytest.skip()", "pytest.importorskip('absent')"):
+        assert grade(START + later_test(line, "assert False"), ADD, reward="oci").reward == 1
+
+
+@pytest.mark.parametrize("name", ["import_module", "importorskip"])
+def test_a_function_under_test_may_be_named_like_an_importer(grade, name):
+    label = f"from solution import {name}\ndef test_it(): assert {name}('absent') is None"
+    assert grade(label, f"def {name}(name): return None").reward == 1
 
 
 @pytest.mark.parametrize("label", SOUND)
@@ -132,7 +200,6 @@ frame = sys._getframe()
 while "host" not in frame.f_locals:
     frame = frame.f_back
 host = frame.f_locals["host"]
-os.ftruncate(host._papers.descriptors[1], 0)
 """
 
 
@@ -143,7 +210,7 @@ os.ftruncate(host._papers.descriptors[1], 0)
         "def add(a, b):\n    import absent",
         "def add(:",
         f"def add(a, b):\n    raise ImportError({MISSING_MODULE!r})",
-        f"{REWRITES_THE_REPORT}os._exit(0)",
+        f"{REWRITES_THE_REPORT}os.ftruncate(host._papers._report, 0)\nos._exit(0)",
         f"{REWRITES_THE_REPORT}host.send({NO_TESTS!r})\nos._exit(0)",
     ],
 )

@@ -76,7 +76,7 @@ def test_a_label_without_cases_is_an_error(grade, label):
         "print(sum(map(int, open('/dev/stdin').read().split())))",
         "import os\nos.write(1, b'%d' % sum(map(int, os.read(0, 99).split())))",
         "import fileinput\nfor line in fileinput.input(): print(sum(map(int, line.split())))",
-        f"import os, stat\nassert stat.S_ISFIFO(os.fstat(0).st_mode) and stat.S_ISFIFO(os.fstat(1).st_mode)\n{SUM}",
+        f"import os, stat\nassert stat.S_ISREG(os.fstat(0).st_mode) and stat.S_ISFIFO(os.fstat(1).st_mode)\n{SUM}",
         f"import threading, time\nthreading.stack_size(1 << 27)\n"
         f"threading.Thread(target=lambda: time.sleep(0.05) or {SUM}).start()",
         f"import atexit\natexit.register(lambda: {SUM})",
@@ -216,6 +216,11 @@ VALUES = {"input": [[1, 2], 3], "output": [[3, 6]]}
 def test_layouts_of_call_based_cases(grade, label):
     answers = ("def scale(xs, k): return [k * x for x in xs]", "print([3, 6])")
     assert [grade(label, code, reward="stdio").reward for code in answers] == [1, 0]
+
+
+def test_a_line_of_input_may_be_a_number(grade):
+    label = {"inputs": [[2, 0.5], ["3", 2]], "outputs": [[1.0], [6.0]]}
+    assert grade(label, "print(int(input()) * float(input()))", reward="stdio").reward == 1
 
 
 @pytest.mark.parametrize(

@@ -117,8 +117,8 @@ def _function_in(holders: list[dict[str, Any]]) -> str | None:
 
 
 def _is_stdin_case(given: Any, expected: Any) -> bool:
-    """A list of anything but lines is a call's arguments."""
-    is_text = all(isinstance(line, str) for line in given) if isinstance(given, list) else not isinstance(given, dict)
+    """A line may be text or a number. A list of anything else is a call's arguments."""
+    is_text = {str, int, float}.issuperset(map(type, given)) if isinstance(given, list) else not isinstance(given, dict)
     return is_text and not isinstance(expected, dict | None)
 
 

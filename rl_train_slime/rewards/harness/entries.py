@@ -11,6 +11,7 @@ from rl_train_slime.rewards.harness.case_lists import read_cases
 from rl_train_slime.rewards.harness.label_checks import Form, blaming_the_label, checked_imports, form_of
 from rl_train_slime.rewards.harness.label_forms import unwrapped
 from rl_train_slime.rewards.harness.label_imports import check_importable
+from rl_train_slime.rewards.harness.label_skips import check_some_test_runs
 from rl_train_slime.rewards.harness.python_tests import PythonTests, Suite
 from rl_train_slime.rewards.harness.stdio import problem_of
 from rl_train_slime.rewards.harness.tally import FaultyLabel, Problem, Tally
@@ -89,9 +90,9 @@ def _asserts(label: str) -> Problem:
 
 def _python_tests(suite: Suite, form: Form) -> Problem:
     imports = checked_imports(suite.tree, suite.source, form)
-    problem = PythonTests(suite)
     check_importable(imports)
-    return problem
+    check_some_test_runs(suite.tree, suite.source, is_script=form is Form.SCRIPT)
+    return PythonTests(suite)
 
 
 def _check_wasm_can_run(label: str, *, takes_pytest_files: bool) -> None:

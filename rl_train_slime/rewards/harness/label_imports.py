@@ -1,24 +1,39 @@
 """The imports without which no answer can pass a label's tests. Those that the tests may do without are left out."""
 
 import ast
+import itertools
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence, Set
 
 from rl_train_slime.rewards.harness.names import SOLUTION, TESTS_FILE, Uses
 from rl_train_slime.rewards.harness.needs import MODULE_ALIASES, UNIMPORTED_MODULES
-from rl_train_slime.rewards.harness.pytest_outline import Function, is_fixture, is_test_class, last_name, may_be_skipped
+from rl_train_slime.rewards.harness.pytest_outline import (
+    Function,
+    is_autouse,
+    is_fixture,
+    is_test_class,
+    last_name,
+    may_be_skipped,
+    without_withdrawn,
+)
 from rl_train_slime.rewards.harness.tally import INVALID_LABEL, MISSING_MODULE, FaultyLabel, describe
 
-_ALWAYS_THERE = (SOLUTION, TESTS_FILE.removesuffix(".py"), "__main__", "__future__")
+ALWAYS_THERE = (SOLUTION, TESTS_FILE.removesuffix(".py"), "__main__", "__future__")
 _PACKAGE_OF = {
     name: package
     for name, package in ({name: name for name in UNIMPORTED_MODULES} | MODULE_ALIASES).items()
     if package not in {*sys.stdlib_module_names, "numpy", "pytest"}  # The harness itself needs the last two.
 }
 """The names by which tests use a package that they count on the answer to import."""
-_IMPORTERS = ("importorskip", "import_module", "__import__")
+_IMPORTERS = {"importorskip": "pytest", "import_module": "importlib", "__import__": "builtins"}
+_EXTENDS_THE_PATH = re.compile(
+    r"""syspath_prepend|addsitedir|sys\.(?:meta_path|path_hooks)|sys\.path\b(?!.*(?:__file__|getcwd|['"]\.\.?/?['"]))"""
+)
+"""Other than by the tests' own folder, or one near it, where there is nothing but the answer."""
 _PATCHERS = ("patch", "mock.patch", "unittest.mock.patch", "monkeypatch.setattr")
+_SKIPS = ("skip", "skipTest", "SkipTest", "importorskip")
 _SIGNS_OF_MOCKS = ("mock", "monkeypatch", "with patch", "@patch")
 _IMPORTS_IN_A_BLOCK = re.compile(r"[\n:;](?:[ \t]+|(?<!\n))(?:import|from) ")
 _RUN_BY_THE_RUNNER = re.compile(r"test|setUp|setup_(?:module|class|method|function)$")
@@ -35,11 +50,27 @@ def needed_imports(tree: ast.Module, source: str, *, is_script: bool) -> list[st
         nodes = tree.body  # Most labels, for which a walk would take longer than their tests.
     borrowed = Uses(source, list(ast.walk(tree))).expected("").wanted if uses_a_package else frozenset()
     patchers = _PATCHERS if any(sign in source for sign in _SIGNS_OF_MOCKS) else ()  # Or `patch` is under test.
+    importers = _importers(tree)
+    if may_make_modules(source) or ("skip" in source.lower() and _has_a_helper_that_skips(tree)):
+        nodes = itertools.takewhile(_is_an_opening, tree.body)
+    # A test that is skipped for want of a package counts neither way.
+    optional = _optional_packages(tree) if "importorskip" in source else set()
     return [
         f"from {module} import {member}" if member else f"import {module}"
-        for module, member in dict.fromkeys(pair for node in nodes for pair in _imported_by(node, borrowed, patchers))
-        if module not in _ALWAYS_THERE and not _is_made_by_the_tests(module.partition(".")[0], source)
+        for module, member in dict.fromkeys(
+            (module, member)
+            for node in nodes
+            for module, member in _imported_by(node, borrowed, patchers, importers)
+            if module.partition(".")[0] not in optional or node in tree.body
+        )
+        if module not in ALWAYS_THERE and not _is_made_by_the_tests(module.partition(".")[0], source)
     ]
+
+
+def may_make_modules(source: str) -> bool:
+    """Whether the tests may import what they, or the answer, have written."""
+    writes_source = "write" in source and (".py'" in source or '.py"' in source)
+    return writes_source or bool(_EXTENDS_THE_PATH.search(source))
 
 
 def check_importable(statements: Sequence[str]) -> None:
@@ -55,7 +86,40 @@ def check_importable(statements: Sequence[str]) -> None:
             raise FaultyLabel(f"{MISSING_MODULE}: `{statement}` raises {describe(error)}") from None
 
 
-def _imported_by(node: ast.AST, borrowed: frozenset[str], patchers: Sequence[str]) -> Iterator[tuple[str, str]]:
+def _is_an_opening(node: ast.AST) -> bool:
+    return isinstance(node.value if isinstance(node, ast.Expr) else node, ast.Import | ast.ImportFrom | ast.Constant)
+
+
+def _has_a_helper_that_skips(tree: ast.Module) -> bool:
+    """Any import may then lie past that skip. A fixture or a set-up is such a helper too."""
+    helpers = (node for node in ast.walk(tree) if isinstance(node, Function) and not node.name.startswith("test"))
+    return any(_is_a_skip(node) for helper in helpers for node in ast.walk(helper))
+
+
+def _importers(tree: ast.Module) -> set[str]:
+    """Return the names of the libraries' functions that import, which a function under test may also have."""
+    found = {"__import__", *(f"{module}.{name}" for name, module in _IMPORTERS.items())}
+    for node in tree.body:
+        if isinstance(node, ast.ImportFrom):
+            found |= {
+                alias.asname or alias.name for alias in node.names if _IMPORTERS.get(alias.name, "") == node.module
+            }
+    return found
+
+
+def _optional_packages(tree: ast.Module) -> set[str]:
+    packages = set()
+    for function in (node for node in ast.walk(tree) if isinstance(node, Function)):
+        for node in ast.walk(function):
+            match node:
+                case ast.Call(args=[ast.Constant(value=str(name)), *_]) if last_name(node) == "importorskip":
+                    packages.add(name.partition(".")[0])
+    return packages
+
+
+def _imported_by(
+    node: ast.AST, borrowed: Set[str], patchers: Sequence[str], importers: Set[str]
+) -> Iterator[tuple[str, str]]:
     """Yield each module, with the name that is taken from it if there is one."""
     match node:
         case ast.Import(names=aliases):
@@ -66,7 +130,7 @@ def _imported_by(node: ast.AST, borrowed: frozenset[str], patchers: Sequence[str
             yield _PACKAGE_OF[name], ""
         case ast.Call(func=function, args=[ast.Constant(value=str(name)), *_]) if _DOTTED_NAME.fullmatch(name):
             module, *members = name.split(".")
-            if last_name(function) in _IMPORTERS:
+            if ast.unparse(function) in importers:
                 yield name, ""
             elif members and ast.unparse(function) in patchers:
                 # To patch `solution.requests.get`, the answer must have imported the package.
@@ -80,7 +144,8 @@ def _is_made_by_the_tests(module: str, source: str) -> bool:
 
 def _nodes_that_run(tree: ast.Module, is_script: bool) -> Iterator[ast.AST]:
     """Yield those of the module, its tests, and the helpers and fixtures that they call for."""
-    unentered = {node.name: node for node in tree.body if isinstance(node, Function)}
+    unentered = _helpers(tree)
+    owners = {"self", "cls", *(node.name for node in tree.body if isinstance(node, ast.ClassDef))}
     blocks = [tree.body]
     while blocks:
         for part in _unconditional(blocks.pop(), is_script):
@@ -89,13 +154,31 @@ def _nodes_that_run(tree: ast.Module, is_script: bool) -> Iterator[ast.AST]:
                 match node:
                     case ast.Call(func=ast.Name(id=name)) if name in unentered:
                         blocks.append(unentered.pop(name).body)
-                    case ast.arg(arg=name) if name in unentered and is_fixture(unentered[name]):
-                        blocks.append(unentered.pop(name).body)
+                    case ast.Call(func=ast.Attribute(owner, name)) if f".{name}" in unentered:
+                        if last_name(owner) in owners:
+                            blocks.append(unentered.pop(f".{name}").body)
+                    case ast.arg(arg=name):
+                        for key in unentered.keys() & {name, f".{name}"}:
+                            if is_fixture(unentered[key]):
+                                blocks.append(unentered.pop(key).body)
+
+
+def _helpers(tree: ast.Module) -> dict[str, Function]:
+    """By name, with a dot before a method's. A constructor has its class's. A name that several have is left out."""
+    helpers: list[tuple[str, Function]] = []
+    for node in without_withdrawn(tree.body):
+        if isinstance(node, Function | ast.ClassDef):
+            helpers += [(node.name, node)] if isinstance(node, Function) else []
+            for inner in (each for each in node.body if isinstance(each, Function)):
+                as_a_method = node.name if inner.name == "__init__" else f".{inner.name}"
+                helpers.append((inner.name if isinstance(node, Function) else as_a_method, inner))
+    counts = Counter(name for name, _ in helpers)
+    return {name: node for name, node in helpers if counts[name] == 1}
 
 
 def _unconditional(block: Sequence[ast.stmt], is_script: bool) -> Iterator[ast.AST]:
     """Yield the parts of a block that run under no condition, and where nothing catches an ImportError."""
-    for node in block:
+    for node in without_withdrawn(block):
         inner: Sequence[ast.stmt] = ()
         match node:
             case ast.Assign(targets=[ast.Name(id="pytestmark")]) if "skip" in ast.unparse(node):
@@ -124,12 +207,14 @@ def _unconditional(block: Sequence[ast.stmt], is_script: bool) -> Iterator[ast.A
                     return
             case _ if not hasattr(node, "body") and not isinstance(node, ast.Match):
                 yield node
+                if node.col_offset and any(map(_leaves, ast.walk(node))):  # Not in the module's own block.
+                    return
         yield from _unconditional(inner, is_script)
 
 
 def _is_run_by_the_runner(function: Function) -> bool:
     if is_fixture(function):
-        return any("autouse=True" in ast.unparse(each) for each in function.decorator_list)
+        return is_autouse(function)
     return bool(_RUN_BY_THE_RUNNER.match(function.name)) and not may_be_skipped(function.decorator_list)
 
 
@@ -138,5 +223,8 @@ def _catches(nodes: Sequence[ast.AST]) -> bool:
 
 
 def _leaves(node: ast.AST) -> bool:
-    is_skip = isinstance(node, ast.Call) and last_name(node) in ("skip", "skipTest", "SkipTest")
-    return is_skip or isinstance(node, ast.Return | ast.Continue | ast.Break)
+    return _is_a_skip(node) or isinstance(node, ast.Return | ast.Continue | ast.Break)
+
+
+def _is_a_skip(node: ast.AST) -> bool:
+    return isinstance(node, ast.Call) and last_name(node) in _SKIPS

@@ -15,28 +15,52 @@ BUILTIN_FIXTURES = {
     *("recwarn", "request", "subtests", "tmp_path", "tmp_path_factory", "tmpdir", "tmpdir_factory"),
 }
 """Those of the plug-ins that the harness loads."""
-_MAKES_TESTS_AS_IT_RUNS = re.compile(r"\b(?:globals|locals|vars|setattr|exec|type)\(|__test__")
+_MAKES_TESTS_AS_IT_RUNS = re.compile(
+    r"\b(?:globals|locals|vars|setattr|exec)\(|__test__"
+    r"|\btype\((?![\w.\[\]]*(?:\([^()]*\))?\))"  # With one argument it makes no class.
+)
 _SKIPS = ("skip", "skipif", "xfail", "skipIf", "skipUnless", "expectedFailure")
 _PATCHES = ("patch", "object", "dict")
 
 
 @dataclass(frozen=True)
-class _Test:
+class Test:
     node: Function
     marks: list[ast.expr]
     """Its decorators, with those of its classes and its module."""
-    is_method: bool
-    is_unittest: bool
+    owner: ast.ClassDef | None
 
 
 def check_collectable(tree: ast.Module, source: str) -> None:
     """Raise FaultyLabel if pytest would run none of its tests, or has one that no answer can pass."""
-    tests = [test for test in _tests(tree.body, _module_marks(tree.body), None) if not _is_skipped(test)]
-    if any(map(_is_a_skip, tree.body)) or not (tests or _may_have_other_tests(tree, source)):
+    tests = [test for test in tests_in(tree) if not is_skipped(test)]
+    if any(map(_is_a_skip, tree.body)) or not (tests or may_have_other_tests(tree, source)):
         raise FaultyLabel(NO_TESTS)
     for test in tests:
-        if not test.is_unittest and all(map(_is_plain, test.marks)) and (flaw := _flaw(test, tree, source)):
+        is_unittest = test.owner and test.owner.bases
+        if not is_unittest and all(map(_is_plain, test.marks)) and (flaw := _flaw(test, tree, source)):
             raise FaultyLabel(f"{INVALID_LABEL}: {test.node.name} {flaw}")
+
+
+def tests_in(tree: ast.Module) -> list[Test]:
+    return list(_tests(tree.body, _module_marks(tree.body), None))
+
+
+def without_withdrawn(body: Sequence[ast.stmt]) -> list[ast.stmt]:
+    """Leave out the functions and classes that a later statement replaces or deletes, or that set `__test__`."""
+    kept, later = [], set[str]()
+    for node in reversed(body):
+        match node:
+            case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) | ast.ClassDef(name):
+                if name in later or any(map(_turns_tests_off, node.body)):
+                    continue
+                later.add(name)
+            case ast.Assign([ast.Attribute(owner, "__test__")]) if _turns_tests_off(node):
+                later.add(last_name(owner))
+            case ast.Assign(targets) | ast.Delete(targets):
+                later.update(target.id for target in targets if isinstance(target, ast.Name))
+        kept.append(node)
+    return kept[::-1]
 
 
 def last_name(node: ast.AST) -> str:
@@ -56,6 +80,10 @@ def may_be_skipped(marks: Sequence[ast.expr]) -> bool:
 
 def is_fixture(function: Function) -> bool:
     return any(last_name(each) == "fixture" for each in function.decorator_list)
+
+
+def is_autouse(function: Function) -> bool:
+    return is_fixture(function) and any("autouse=True" in ast.unparse(each) for each in function.decorator_list)
 
 
 def is_test_class(node: ast.ClassDef) -> bool:
@@ -78,14 +106,21 @@ def required_arguments(function: Function) -> list[str]:
     return [argument.arg for argument in (*positional[: len(positional) - len(given.defaults)], *named)]
 
 
-def _tests(body: Sequence[ast.stmt], marks: list[ast.expr], owner: ast.ClassDef | None) -> Iterator[_Test]:
-    for node in body:
+def _tests(body: Sequence[ast.stmt], marks: list[ast.expr], owner: ast.ClassDef | None) -> Iterator[Test]:
+    for node in without_withdrawn(body):
         if isinstance(node, Function) and node.name.startswith("test") and not is_fixture(node):
-            yield _Test(node, [*marks, *node.decorator_list], bool(owner), bool(owner and owner.bases))
+            yield Test(node, [*marks, *node.decorator_list], owner)
         elif isinstance(node, ast.ClassDef) and is_test_class(node):
             has_constructor = any(isinstance(each, Function) and each.name == "__init__" for each in node.body)
             if node.bases or not has_constructor:
                 yield from _tests(node.body, [*marks, *node.decorator_list, *_module_marks(node.body)], node)
+
+
+def _turns_tests_off(node: ast.stmt) -> bool:
+    match node:
+        case ast.Assign([target], value) | ast.AnnAssign(target, _, ast.expr() as value):
+            return last_name(target) == "__test__" and ast.unparse(value) != "True"
+    return False
 
 
 def _module_marks(body: Sequence[ast.stmt]) -> list[ast.expr]:
@@ -96,7 +131,7 @@ def _module_marks(body: Sequence[ast.stmt]) -> list[ast.expr]:
     return []
 
 
-def _is_skipped(test: _Test) -> bool:
+def is_skipped(test: Test) -> bool:
     for mark in test.marks:
         name = last_name(mark)
         match mark:
@@ -118,7 +153,7 @@ def _is_a_skip(node: ast.stmt) -> bool:
     return False
 
 
-def _may_have_other_tests(tree: ast.Module, source: str) -> bool:
+def may_have_other_tests(tree: ast.Module, source: str) -> bool:
     """Tests may also be inherited, assigned, or defined under a condition."""
     classes = {node.name for node in tree.body if isinstance(node, ast.ClassDef)}
     for statement in tree.body:
@@ -127,13 +162,21 @@ def _may_have_other_tests(tree: ast.Module, source: str) -> bool:
                 return True
             case ast.ClassDef(bases=bases) if bases and not is_test_class(statement):
                 return True
-            case ast.Assign(targets=[ast.Name(id=name)], value=ast.Call() | ast.Lambda() | ast.Name()):
-                if name.startswith(("test", "Test")):
-                    return True
+            case ast.ClassDef(body=body) if any(map(_assigns_a_test, body)):
+                return True
+            case ast.Assign() if _assigns_a_test(statement):
+                return True
             case ast.If() | ast.Try() | ast.With() | ast.For():
                 if any(isinstance(node, Function) and node.name.startswith("test") for node in ast.walk(statement)):
                     return True
     return "test" in source.lower() and bool(_MAKES_TESTS_AS_IT_RUNS.search(source))
+
+
+def _assigns_a_test(node: ast.stmt) -> bool:
+    match node:
+        case ast.Assign([ast.Name(name)], ast.Call() | ast.Lambda() | ast.Name() | ast.Attribute() | ast.Subscript()):
+            return name.startswith(("test", "Test"))
+    return False
 
 
 def _is_variable(mark: ast.expr) -> bool:
@@ -148,13 +191,13 @@ def _is_plain(mark: ast.expr) -> bool:
     return last_name(mark) in _PATCHES
 
 
-def _flaw(test: _Test, tree: ast.Module, source: str) -> str:
+def _flaw(test: Test, tree: ast.Module, source: str) -> str:
     if isinstance(test.node, ast.AsyncFunctionDef):
         return "is async, and the tests run without a plug-in for that"
     if "yield" in source and any(isinstance(node, ast.Yield | ast.YieldFrom) for node in own_nodes(test.node)):
         return "has a yield, which pytest refuses"
-    mocks = sum(last_name(mark) in _PATCHES for mark in test.marks)
-    asked = [name for name in required_arguments(test.node)[test.is_method + mocks :] if name not in BUILTIN_FIXTURES]
+    given = bool(test.owner) + sum(last_name(mark) in _PATCHES for mark in test.marks)
+    asked = [name for name in required_arguments(test.node)[given:] if name not in BUILTIN_FIXTURES]
     parameters = _parameters(test.marks) if asked else None
     if parameters is None or "pytest_generate_tests" in source:
         return ""
