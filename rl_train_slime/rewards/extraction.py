@@ -24,7 +24,8 @@ def whole_reply(answer: Answer, *, with_prompts_thought: bool = True) -> str:
     """The response without stop tokens, after the tags and the start of a block that the prompt wrote for it."""
     prefill = prefill_of(answer.prompt if isinstance(answer.prompt, str) else "")
     prefill = prefill if with_prompts_thought else replace(prefill, thought="")
-    return prefill.joined_to(without_stop_tokens(answer.response))
+    response = without_stop_tokens(answer.response)
+    return prefill.joined_to(response, has_ended=bool(answer.response[len(response) :].strip()))
 
 
 def text_with_answer_block(answer: Answer) -> str:

@@ -21,10 +21,11 @@ _LAST_OPENING = re.compile(rf"{_NOT_IN_A_SENTENCE}<(?:answer|reasoning)>\s*+\Z")
 _JUST_OPENED = re.compile(rf"{_NOT_IN_A_SENTENCE}<think>\s*+\Z")
 _LEFT_EMPTY = re.compile(rf"{_NOT_IN_A_SENTENCE}<think>\s*+</think>\s*+\Z")
 _TAG_STARTS_A_LINE = re.compile(r"^ ?</?think>", re.MULTILINE)
-# Where no template shows whose turn it is, anything more is likelier to be an example.
-_BEGUN = re.compile(r"(?<![^\n])<think>\n?[^\s<][^\n<]*+\s*+\Z")
+# Where no template shows whose turn it is, anything more, or anything after a colon, is likelier to be an example.
+_BEGUN = re.compile(r"(?:(?<![^\n])(?<!:\n)(?<!:\n\n)|(?<=Answer:\n))<think>\n[^\s<][^\n<]*+\s*+\Z")
 _FINISHED = re.compile(r"(?<![^\n])<think>[^<]*+</think>\n\n\Z")
 _LINE_OF_CODE = re.compile(rf"^[ \t]*+{START_OF_CODE}", re.MULTILINE)
+_MARKS = ("think>", "<answer>", "<reasoning>", "```", "~~~")
 _ANY_CLOSING_FENCE = "\n" + "`" * 16
 
 
@@ -36,10 +37,12 @@ class Prefill:
     block: str = ""
     """An opening fence, and any code after it."""
 
-    def joined_to(self, response: str) -> str:
-        """The whole reply. A model may ignore the prefill and start afresh."""
+    def joined_to(self, response: str, *, has_ended: bool = False) -> str:
+        """The whole reply. A model may ignore the prefill and start afresh, or end its turn without the last fence."""
         if response.lstrip().startswith("<think>"):
             return response
+        if self.block and has_ended and _LINE_OF_CODE.search(response):
+            response += _missing_fence(_joined(self.block, response))
         if self.block and _continues_block(joined := _joined(self.block, response), response):
             return self.thought + self.tag + joined
         return self.thought + self.tag + (response.lstrip("\n") if self.thought else response)
@@ -48,6 +51,8 @@ class Prefill:
 @functools.lru_cache(64)  # The samples of a group share their prompt.
 def prefill_of(prompt: str) -> Prefill:
     """What the prompt's last turn leaves open, and whether it closed a thought."""
+    if not any(mark in prompt for mark in _MARKS):
+        return Prefill()
     *_, start = None, *_START_OF_TURN.finditer(prompt)
     turn = prompt[start.end() if start else 0 :].replace("\r\n", "\n")
     if _JUST_OPENED.search(turn):
@@ -80,6 +85,13 @@ def _joined(block: str, response: str) -> str:
     """A data set may have stripped the newline after the fence. The model may also be the one to name the language."""
     lacks_newline = "\n" not in block and not re.match(r"\w*+[ \t]*+[\r\n]", response)
     return f"{block}\n{response}" if lacks_newline else block + response
+
+
+def _missing_fence(joined: str) -> str:
+    """Return the line that closes the prompt's block, if that runs to the end of the text."""
+    text = joined.replace("\r\n", "\n")
+    block = next(find_blocks(text), None)
+    return f"\n{block.opening.fence}" if block and block.end_of_code == len(text) else ""
 
 
 def _continues_block(joined: str, response: str) -> bool:

@@ -14,15 +14,20 @@ _MENTION = re.compile(
     | (?<!\w)(?:[rf]?"[^"\n]*+"|'[^'\n]*+'|\u201c[^\u201c\u201d\n]*+\u201d)(?!\w)
     | [`'"]<think> | \(</?think>\) | \*\*</?think>\*\*
     # Within a sentence: after a word that ends no thought, or before one that starts no answer.
-    | \b(?:an?|the|and|or|of|to|at|on|in|by|with|from|after|before|between|until|first|last|closing)
+    | \b(?:an?|the|and|or|of|to|at|on|in|by|with|from|after|before|between|until|first|last|closing
+      |opening|stray|each|every|any|no|for|as|like|when|if|without|past|through|including|following|contain(?:s|ing)?)
       \ </?think>(?=[.,;:)](?!\.)|\ [a-z])
+    | <think>\ (?:tag|token|marker|block|section)s?\b
     | (?<=\w\ )(?:
-        </think>\ (?:and|or|is|tag|token|marker|block)s?\b
+        </think>(?:\ (?:and|or|is|tag|token|marker|block)s?\b|[.,;:)](?!\S))
       | <think>(?:\ ?(?:\.\.\.|\u2026)\ ?</think>|(?=[.,;:)]|\ [a-z]))
     )
     """,
     re.VERBOSE | re.ASCII,
 )
+
+_EXAMPLE = re.compile(r"(?:(?<=\S )|(?<=\())<think>(?:\w[^<\n]{0,80}+| [\w ]{1,40} |)</think>")
+"""A short thought within a line. After code, it is likelier to explain that code than to withdraw it."""
 
 
 def masked(text: str) -> str:
@@ -36,16 +41,18 @@ def masked(text: str) -> str:
         if block.is_closed:
             start, end = block.opening.end, block.end_of_code
             tags = _TAG if block.opening.may_be_python else _THINKING_TAG  # A model may show its answer as XML.
-            parts += _masked_prose(lines[position:start]), tags.sub(" ", lines[start:end])
+            parts += _masked_prose(lines[position:start], follows_code=bool(parts)), tags.sub(" ", lines[start:end])
             position = end
-    return "".join([*parts, _masked_prose(lines[position:])])
+    return "".join([*parts, _masked_prose(lines[position:], follows_code=bool(parts))])
 
 
-def _masked_prose(text: str) -> str:
-    return "\n".join(
-        _MENTION.sub(lambda mention: _TAG.sub(" ", mention[0]), line) if "<" in line and _TAG.search(line) else line
-        for line in text.split("\n")
-    )
+def _masked_prose(text: str, *, follows_code: bool) -> str:
+    lines = (_EXAMPLE.sub(_without_tags, text) if follows_code else text).split("\n")
+    return "\n".join(_MENTION.sub(_without_tags, line) if "<" in line and _TAG.search(line) else line for line in lines)
+
+
+def _without_tags(mention: re.Match[str]) -> str:
+    return _TAG.sub(" ", mention[0])
 
 
 def last_tagged(text: str, tag: str) -> str | None:

@@ -146,6 +146,9 @@ def test_strings_and_comments_may_hold_any_tag_or_fence(sources, start, language
         "It finds the <think> tag, and every </think> marker.",
         "It strips <think> sections, so **</think>** goes too.",
         "It removes <think>...</think> from a reply.",
+        "It removes everything up to and including </think>.",
+        "It keeps what follows </think>, stripped.",
+        "Note:\n- <think> blocks are removed",
         "\u4f7f\u7528`</think>`\u5206\u5272",
         fenced("<think>\nhm\n</think>\nhi", "text"),
         fenced("hm</think> hi", "xml"),
@@ -155,6 +158,21 @@ def test_strings_and_comments_may_hold_any_tag_or_fence(sources, start, language
 def test_an_explanation_may_mention_the_tags(mention):
     assert blocks(fenced(ADD) + mention) == blocks(f"Hm.</think>{fenced(ADD)}{mention}", OPENED) == [ADD]
     assert blocks(f"{mention}\n{fenced(ADD)}", OPENED) == []
+
+
+@pytest.mark.parametrize(
+    "example",
+    ["For input <think>abc</think>def it gives def.", "Input: <think>A b.</think>", "- <think></think>x -> x"],
+)
+def test_an_explanation_may_show_a_short_thought(example):
+    assert blocks(fenced(ADD) + example) == blocks(f"Hm.</think>{fenced(ADD)}{example}", OPENED) == [ADD]
+    assert blocks(fenced(DRAFT) + example, OPENED) == []
+
+
+@pytest.mark.parametrize("prompt", ["", OPENED])
+@pytest.mark.parametrize("end", ["</think> no code", "I give up </think> no code", "No. </think>.", "So.</think>"])
+def test_a_draft_is_no_answer_once_its_thought_has_ended(prompt, end):
+    assert blocks(fenced(DRAFT) + end, prompt) == []
 
 
 @pytest.mark.parametrize("language", ["python", ""])
@@ -195,6 +213,9 @@ def test_a_broken_draft_does_not_hide_the_end_of_thinking(thinking, language):
         ("For example:\n<think>\nHm.\n</think>\nNow add.", ""),
         ("The input may be\n```\n<think>\n```\n", ""),
         ("Tags:\n<think> opens a thought.", ""),
+        ("Add. Example input:\n<think>hello", ""),
+        ("Add. Example input:\n\n<think>\nhello", ""),
+        ("Strip the tag from\n<think>hello", ""),
         (TURN.format("Parse this:\n<think>\n"), ""),
         (f"{CLOSED}3<|im_end|>\n{CHAT}", ""),
         ("User: Hi.\nAssistant: <think>Hm.</think> Hi.\nUser: Add.", ""),
@@ -219,6 +240,12 @@ def test_the_prompt_may_hold_the_start_of_the_code(before):
         ("Add.\n```python\n", f"{ADD}\n```\nFor example:\n{fenced('add(1, 2)', '')}", [ADD, "add(1, 2)"]),
         ("Add.\n```python\n", f"{ADD}\n```\nFor example:\n```\nadd(1,", [ADD]),
         ("Add.\n```python\n", ADD, []),
+        ("Add.\n```python\n", f"{ADD}\n<|im_end|>", [ADD]),
+        ("Add.\n````python\ndef add(a, b):\n", "    return a + b</s>", [ADD]),
+        ("Add.\n```python\n", f"{ADD}\n```<|im_end|>", [ADD]),
+        ("Add.\n```python\n", f"Sure\n{fenced(ADD, '')}<|im_end|>", [ADD]),
+        ("Add.\n```python\n", "I cannot.<|im_end|>", []),
+        (f"{OPENED}```python\n", f"{DRAFT}<|im_end|>", []),
         ("Add.\n```python\ndef add(a, b):\n", fenced(ADD), [ADD]),
         ("Add.\n```python\ndef add(a, b):\n", f"Sure\n{fenced(ADD, '')}", [ADD]),
         ("Add.\n```python\n", f"<think>\n{fenced(DRAFT, '')}", []),
