@@ -41,6 +41,8 @@ def scored(reward, response, label, prompt="Solve it."):
         ("#### Final Answer:\n$$\n\\boxed{1{,}000}\n$$", "1000"),
         ("<think>#### 17</think>#### 18", "18"),
         ("#### $1.8 million", "1800000"),
+        ("#### 15 more apples than Bob", "15"),
+        ("#### 15 fewer", "15"),
     ],
 )
 def test_gsm8k_reads_a_number_however_it_is_written(response, label):

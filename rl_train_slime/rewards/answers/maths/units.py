@@ -34,7 +34,9 @@ _SPELLINGS = {
     "k": "kelvin",
     PERCENT: "pct",
     **{word: word for word in ("day", "week", "month", "year", "cent", "dollar", "euro")},
-    **{word: word for word in ("north", "south", "east", "west", "increase", "decrease")},
+    **{word: word for word in ("north", "south", "east", "west")},
+    "increase": "increase|more",
+    "decrease": "decrease|less|fewer",
 }
 _UNIT_NAMED = re.compile("|".join(f"(?P<{unit}>{unit}|(?:{spelt})s?)" for unit, spelt in _SPELLINGS.items()))
 _SIGNS = {r"\$": "dollar", "\u20ac": "euro", "\u00a3": "pound", r"\%": PERCENT, "%": PERCENT, r"^\circ": "degree"}
@@ -45,13 +47,15 @@ _ENDING = re.compile(
         \\text\{{(?:[A-Za-z ./-]|{_POWER})*\}}{_POWER}?
       | (?:\\?%|\^\\circ(?:\ *[CF])?)
       | (?<=[0-9])(?:st|nd|rd|th|\^\{{(?:\\text\{{)?(?:st|nd|rd|th)\}}\}}?)
-      | (?<=[0-9])\ (?:square\ |cubic\ )?(?:[cmk]m|kg|ft|mph|km/h|m/s|feet|inch|[a-z]{{3,}}s){_POWER}?
+      | (?<=[0-9])(?:\ (?:square|cubic|more|less|fewer))?\ (?:[cmk]m|kg|ft|mph|km/h|m/s|feet|inch|[a-z]{{3,}}s){_POWER}?
+      | (?<=[0-9a-z])(?<!\bor)\ (?:more|fewer)
     )\Z""",
     re.VERBOSE,
 )
 _NO_UNIT = re.compile(
-    r"(?i)\b(?:or|and|not|maybe|perhaps|more|less|least|most|[ap]\.?m|dozen|half|halves|pi|factorial|negative"
+    r"(?i)\b(?:or|and|not|maybe|perhaps|least|most|[ap]\.?m|dozen|half|halves|pi|factorial|negative"
     r"|(?:hundred|thousand|third|fourth|fifth|tenth|\w+illion)\w*)\b"
+    r"|(?:ly|bit|little|even|much|no) (?:more|less|fewer)\b"
     r"|\{\s*(?:[iexyz]|squared|cubed)\s*\}"
 )
 
