@@ -427,6 +427,7 @@ def test_a_script_skips_as_unittest_does(grade):
         def test_skipping():
             pytest.skip()
             assert f() == 3
+        def test_unwritten(): pytest.skip()
     """
     verdicts = [grade(label, f"def f(): return {n}", reward="oci") for n in (1, 2)]
     assert [(verdict.tests_passed, verdict.tests_total) for verdict in verdicts] == [(2, 2), (0, 2)]

@@ -56,8 +56,8 @@ class AssertScript:
             except MemoryError:
                 raise
             except BaseException as error:
-                if is_test and _is_a_skip(error) and self._skips.is_the_tests_own(error):
-                    total -= 1
+                if _is_a_skip(error) and self._skips.is_the_tests_own(error):
+                    total -= is_test
                     continue
                 failures.append(f"line {line}: {describe(error)}")
                 if not is_test:
