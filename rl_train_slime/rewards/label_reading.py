@@ -8,6 +8,7 @@ from rl_train_slime.rewards.harness.assert_script import AssertScript
 from rl_train_slime.rewards.harness.case_lists import read_cases
 from rl_train_slime.rewards.harness.label_checks import Form, blaming_the_label, checked_imports, form_of
 from rl_train_slime.rewards.harness.label_forms import unwrapped
+from rl_train_slime.rewards.harness.label_imports import imported_tests
 from rl_train_slime.rewards.harness.label_skips import may_skip_every_test
 from rl_train_slime.rewards.harness.names import TESTS_FILE, Uses
 from rl_train_slime.rewards.harness.needs import needs_of
@@ -26,7 +27,7 @@ class Reading(NamedTuple):
 
 
 def read_label(label: str, entry: str) -> Reading | None:
-    """Read it for a test reward with that entry. None if only the sandbox can, for its size or its skips."""
+    """Read it for a test reward with that entry. None if only the sandbox can, for its size, skips or imports."""
     form, source = _FORM_OF_ENTRY.get(entry) or form_of(label), unwrapped(label)
     try:
         with blaming_the_label(), warnings.catch_warnings(action="ignore"):  # About the tests' escape sequences.
@@ -48,7 +49,7 @@ def _read_tests(source: str, form: Form) -> Reading | None:
         tree = ast.parse(source)
     compile(source, TESTS_FILE, "exec", dont_inherit=True)  # The parser lets `return` outside a function through.
     imports, nodes = checked_imports(tree, source, form), list(ast.walk(tree))
-    if may_skip_every_test(tree, source):
+    if may_skip_every_test(tree, source) or imported_tests(tree):
         return None
     needs = needs_of(nodes, Uses(source, nodes).expected("").wanted)
     return Reading("", tuple(imports), needs.one_process_because)

@@ -151,6 +151,12 @@ def test_a_label_that_skips_every_test_here_is_an_error(grade, label):
     assert (verdict.reward, verdict.detail.startswith(NO_TESTS), read_label(label, KodCode.entry)) == (None, True, None)
 
 
+def test_a_librarys_generator_that_is_imported_as_a_test_is_an_error(grade):
+    label = f"from itertools import chain as test_chain\nfrom ast import walk as test_walk\n{TEST}"
+    assert (grade(label, ADD).status, read_label(label, KodCode.entry)) == (Status.ERROR, None)
+    assert grade(label.replace("as test_walk", ""), ADD).status == Status.PASSED
+
+
 def test_a_script_is_faulty_only_if_no_check_is_left_after_its_skips(grade):
     skipped = f"{START}@unittest.skipIf(os.name != 'nt', '')\nclass T(unittest.TestCase):\n    def test(self): pass\n"
     verdicts = [grade(f"import os\n{skipped}{rest}", ADD, reward="oci") for rest in ("", ASSERT)]

@@ -10,7 +10,7 @@ from rl_train_slime.rewards.harness.assert_script import AssertScript
 from rl_train_slime.rewards.harness.case_lists import read_cases
 from rl_train_slime.rewards.harness.label_checks import Form, blaming_the_label, checked_imports, form_of
 from rl_train_slime.rewards.harness.label_forms import unwrapped
-from rl_train_slime.rewards.harness.label_imports import check_importable
+from rl_train_slime.rewards.harness.label_imports import check_importable, check_imported_tests
 from rl_train_slime.rewards.harness.label_skips import check_some_test_runs
 from rl_train_slime.rewards.harness.python_tests import PythonTests, Suite
 from rl_train_slime.rewards.harness.stdio import problem_of
@@ -91,6 +91,8 @@ def _asserts(label: str) -> Problem:
 def _python_tests(suite: Suite, form: Form) -> Problem:
     imports = checked_imports(suite.tree, suite.source, form)
     check_importable(imports)
+    if form is Form.PYTEST:
+        check_imported_tests(suite.tree)
     check_some_test_runs(suite.tree, suite.source, is_script=form is Form.SCRIPT)
     return PythonTests(suite)
 

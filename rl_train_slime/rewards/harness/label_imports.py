@@ -1,6 +1,7 @@
 """The imports without which no answer can pass a label's tests. Those that the tests may do without are left out."""
 
 import ast
+import inspect
 import itertools
 import re
 import sys
@@ -84,6 +85,24 @@ def check_importable(statements: Sequence[str]) -> None:
             if statement.startswith("from ."):
                 raise FaultyLabel(f"{INVALID_LABEL}: `{statement}` is relative, and it is in no package") from None
             raise FaultyLabel(f"{MISSING_MODULE}: `{statement}` raises {describe(error)}") from None
+
+
+def imported_tests(tree: ast.Module) -> list[tuple[str, str]]:
+    """Return the module and name of each library function that pytest would take for a test, by its name here."""
+    return [
+        (node.module, alias.name)
+        for node in tree.body
+        if isinstance(node, ast.ImportFrom) and node.module and node.module not in ALWAYS_THERE
+        for alias in node.names
+        if (alias.asname or alias.name).startswith("test")
+    ]
+
+
+def check_imported_tests(tree: ast.Module) -> None:
+    """Raise FaultyLabel if pytest would refuse the file for one. It needs `check_importable` to have run."""
+    for module, name in imported_tests(tree):
+        if inspect.isgeneratorfunction(getattr(sys.modules.get(module), name, None)):
+            raise FaultyLabel(f"{INVALID_LABEL}: it imports {module}.{name} as a test, and pytest refuses its yield")
 
 
 def _is_an_opening(node: ast.AST) -> bool:
