@@ -1,5 +1,6 @@
 """Finds the parts of a response that a prompt asked to have marked. Each takes time in proportion to the text."""
 
+import functools
 import re
 
 from rl_train_slime.rewards.fences import find_blocks
@@ -30,6 +31,7 @@ _EXAMPLE = re.compile(r"(?:(?<=\S )|(?<=\())<think>(?:\w[^<\n]{0,80}+| [\w ]{1,4
 """A short thought within a line. After code, it is likelier to explain that code than to withdraw it."""
 
 
+@functools.lru_cache(4)  # A reward looks for several tags in one reply.
 def masked(text: str) -> str:
     """The text at the same length, without the `<` of each tag that is part of the code or is only mentioned."""
     if not _TAG.search(text):
