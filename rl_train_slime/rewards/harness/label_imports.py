@@ -38,7 +38,7 @@ _SKIPS = ("skip", "skipTest", "SkipTest", "importorskip")
 _SIGNS_OF_MOCKS = ("mock", "monkeypatch", "with patch", "@patch")
 _IMPORTS_IN_A_BLOCK = re.compile(r"[\n:;](?:[ \t]+|(?<!\n))(?:import|from) ")
 _RUN_BY_THE_RUNNER = re.compile(r"test|setUp|setup_(?:module|class|method|function)$")
-_CATCHES_IMPORT_ERROR = re.compile(r"\b(?:ImportError|ModuleNotFoundError|Exception|BaseException)\b")
+CATCHES_IMPORT_ERROR = re.compile(r"\b(?:ImportError|ModuleNotFoundError|Exception|BaseException)\b")
 _DOTTED_NAME = re.compile(r"[^\W\d]\w*(?:\.[^\W\d]\w*)*")
 
 
@@ -238,7 +238,7 @@ def _is_run_by_the_runner(function: Function) -> bool:
 
 
 def _catches(nodes: Sequence[ast.AST]) -> bool:
-    return any(_CATCHES_IMPORT_ERROR.search(ast.unparse(node)) for node in nodes)
+    return any(CATCHES_IMPORT_ERROR.search(ast.unparse(node)) for node in nodes)
 
 
 def _leaves(node: ast.AST) -> bool:

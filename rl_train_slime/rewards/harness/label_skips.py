@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
-from rl_train_slime.rewards.harness.label_imports import ALWAYS_THERE, may_make_modules
+from rl_train_slime.rewards.harness.label_imports import ALWAYS_THERE, CATCHES_IMPORT_ERROR, may_make_modules
 from rl_train_slime.rewards.harness.pytest_outline import (
     Function,
     Test,
@@ -38,7 +38,6 @@ _BUILTINS = {"hasattr": hasattr, "bool": bool, "int": int}
 _SKIPS_WHEN = {"skipif": True, "skipIf": True, "skipUnless": False}
 _SKIPS = ("pytest.skip", "self.skipTest", "unittest.SkipTest", "SkipTest")
 _SET_UPS = ("setUpModule", "setup_module", "setup_function", "setUpClass", "setup_class", "setUp", "setup_method")
-_IMPORT_ERRORS = re.compile(r"\b(?:ImportError|ModuleNotFoundError|Exception|BaseException)\b")
 _SKIPPING_MARK = object()
 
 
@@ -150,7 +149,7 @@ class _Scope:
                 raise _Unknown
             case ast.If(condition, body, otherwise):
                 self.run(body if self._value(condition) else otherwise)
-            case ast.Try(body, [handler], otherwise, []) if _IMPORT_ERRORS.search(
+            case ast.Try(body, [handler], otherwise, []) if CATCHES_IMPORT_ERROR.search(
                 ast.unparse(handler.type) if handler.type else "Exception"
             ):
                 self._try(body, handler.body, otherwise)
