@@ -1,3 +1,4 @@
+import ast
 import json
 import shutil
 import signal
@@ -270,6 +271,13 @@ def test_an_interrupted_audit_leaves_nothing(tmp_path, stop):
     wait_for(lambda: not still_running(children))
 
 
+def calls_not_in_the_prompt(row):
+    """Look for each call with literal arguments in the text, with none of the audit's analysis."""
+    calls = [node for node in ast.walk(ast.parse(row["label"])) if isinstance(node, ast.Call) and node.args]
+    literal = [call for call in calls if not any(isinstance(n, ast.Name) for a in call.args for n in ast.walk(a))]
+    return [text for call in literal if (text := ast.get_source_segment(row["label"], call)) not in row["prompt"]]
+
+
 @pytest.mark.slow
 def test_the_real_kodcode_rows(shared, tmp_path):
     (tmp_path / "raw").mkdir()
@@ -281,7 +289,9 @@ def test_the_real_kodcode_rows(shared, tmp_path):
     words = ["kodcode/kodcode-train.jsonl", "--reward=kodcode", "--out=out.jsonl", "--repeats=1", "--slow-seconds=60"]
     summary = succeeded(run(*RL_TRAIN, "data", "audit", *words)).stdout
     rows = [row for row in read_jsonl("out.jsonl") if row["faults"] not in ([], ["shared_process"])]
-    flagged = {row["metadata"]["family"]: row["faults"] for row in rows}
+    weak = [row for row in rows if row["faults"] == ["examples_pass"]]
+    assert len(weak) == 34 and not [call for row in weak for call in calls_not_in_the_prompt(row)]
+    flagged = {row["metadata"]["family"]: row["faults"] for row in rows if row not in weak}
     assert flagged.pop("Algorithm_00000068", ["missing_package"]) == ["missing_package"]  # It needs scipy.
     assert flagged == {"Algorithm_00000041": ["empty_passes"], "Prefill_00000003": ["not_collected"]}
     assert "Algorithm_00000041_I: an empty solution" in summary

@@ -60,6 +60,10 @@ PYTHON_ROWS = [
     (ARGUMENT, row(pytest_file("assert sorted(f([2, 1])) == [1, 2]", "assert sorted(f([5, 4])) == [4, 5]"))),
     (EXAMPLES, row(pytest_file("assert f(2) == 4", "assert f(5) == 10"), ">>> f(2)\n4\n>>> f(5)\n10")),
     ("", row(pytest_file("assert f(2) == 4", "assert f(5) == 10"), ">>> f(2)\n4")),
+    (EXAMPLES, row(pytest_file("assert f('') == {}", "assert f('a') == {'a': 1}"), 'f("") is {}, f("a") is {"a": 1}')),
+    (EXAMPLES, row(pytest_file("assert f('!?') == '?!'", "assert f('a') == ''"), '>>> f("!?")\n"?!"\n>>> f("a")\n""')),
+    ("", row(pytest_file("assert f(' ') == 7", "assert f('a') == 8"), ">>> f('')\n7\n>>> f('a')\n8")),
+    ("", row(pytest_file("assert f(2) == 'a'", "assert f(5) == ''"), '"""\n>>> f(2)\n"a"\n>>> f(5)\n"""')),
     ("", row(pytest_file("assert f(1) == 1", "with pytest.raises(ValueError): f(-1)"))),
     # Here the cheat is the right answer.
     ("", row(pytest_file("assert f() == 'hello'"))),

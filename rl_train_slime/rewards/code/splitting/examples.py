@@ -6,7 +6,9 @@ import re
 from rl_train_slime.rewards.code.splitting.base import Check
 from rl_train_slime.rewards.code.syntax import parse_python
 
-_TOKEN = re.compile(r"-?\d+(?:\.\d+)?|\w+|[\[\]]")
+# Such as '' or '!?'. Its neighbours tell it from a docstring's quotes, and from the gap between two strings.
+_WORDLESS_STRING = r"(?<![^\s(\[{,:=>`])'[^\w'\n]*'(?![^\s)\]},:;.`])"
+_TOKEN = re.compile(rf"-?\d+(?:\.\d+)?|\w+|[\[\]]|{{}}|{_WORDLESS_STRING}")
 # Neither `nums =` nor the number in `Sample Output 2` is part of an example.
 _CAPTION = re.compile(r"\b[a-z_]\w* *=(?![=>])|\b(?:input|output|example) *#?\d+(?= *[-:\r\n])")
 _WORDS_BETWEEN = r"(?:[^\W\d]\w* ){0,4}"  # Such as `should return`.
@@ -34,5 +36,6 @@ class PromptExamples:
 
 
 def _tokens(text: str) -> str:
-    """Return the numbers, words and square brackets of the text, each followed by a space."""
-    return "".join(f"{token} " for token in _TOKEN.findall(_CAPTION.sub(" ", text.casefold())))
+    """Return the numbers, words, square brackets and values without a word, each followed by a space."""
+    plain = _CAPTION.sub(" ", text.casefold().replace('"', "'"))
+    return "".join(f"{token} " for token in _TOKEN.findall(plain))
