@@ -4,7 +4,6 @@ Usage: python benchmarks/contest_cost.py [ROUNDS]
 """
 
 import random
-import resource
 import subprocess
 import sys
 import tempfile
@@ -14,6 +13,7 @@ from pathlib import Path
 from statistics import median
 
 import psutil
+from baselines import own_cpu_seconds
 
 from rl_train_slime.rewards import Answer, Grader, Status
 from rl_train_slime.rewards.contest.label import ContestLabel
@@ -59,9 +59,7 @@ def cpu_seconds(work: Callable[[], None]) -> float:
     """Return the CPU time that this process, its fork servers and all of their children spend on `work`."""
 
     def used() -> float:
-        own = (resource.getrusage(who) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-        servers = (sum(child.cpu_times()[:4]) for child in psutil.Process().children())
-        return sum(each.ru_utime + each.ru_stime for each in own) + sum(servers)
+        return own_cpu_seconds() + sum(sum(child.cpu_times()[:4]) for child in psutil.Process().children())
 
     before = used()
     work()

@@ -44,11 +44,6 @@ class Case:
     """The function or method whose result it is, if the test names one."""
     is_exact: bool = True
     """Whether no other result can pass, as one may with a checker, or with `sorted(...)` around the call."""
-    is_sample: bool = False
-    """Whether the label itself says that the prompt shows it."""
-
-    def is_shown_in(self, prompt: PromptExamples) -> bool:
-        return self.is_sample or prompt.shows(self.check)
 
 
 @dataclass(frozen=True)
@@ -93,8 +88,8 @@ def _runs(label: ContestLabel) -> Iterator[Case]:
     is_compared = not label.checker and max(label.absolute_tolerance or 0, label.relative_tolerance or 0) <= TOLERANCE
     for number, (given, expected) in enumerate(zip(label.inputs, label.outputs, strict=True)):
         if len(given) + len(expected) <= _MAX_CASE_CHARACTERS:
-            check = Check(frozenset(), Example(given, expected))
-            yield Case((given,), expected, check, "", is_compared, number < label.examples)
+            check = Check(frozenset(), Example(given, expected), is_shown=number < label.examples)
+            yield Case((given,), expected, check, "", is_compared)
 
 
 def _calls(label: Cases) -> Iterator[Case]:

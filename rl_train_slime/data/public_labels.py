@@ -25,9 +25,9 @@ def own_public_label(record: Record) -> str:
     return public_label_in({PUBLIC_LABEL: record.get(*_OWN_COLUMNS)})
 
 
-def without_public_label(each: InputRow) -> str:
-    """Return a row as a line of JSONL, with no public label in any of the places that may hold one."""
-    columns: dict[str, Any] = {PUBLIC_LABEL: None} if each.record.has(PUBLIC_LABEL) else {}
+def without_public_label(each: InputRow, **columns: Any) -> str:
+    """Return `each.to_line(**columns)`, with no public label in any of the places that may hold one."""
+    columns |= {PUBLIC_LABEL: None} if each.record.has(PUBLIC_LABEL) else {}
     for name in ("metadata", EXTRA_INFO):
         if isinstance(values := each.record.mapping(name), dict) and PUBLIC_LABEL in values:
             columns[name] = {key: value for key, value in values.items() if key != PUBLIC_LABEL}

@@ -3,12 +3,12 @@
 import contextlib
 import os
 import signal
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import pytest
+from support import wait_for
 from support.contests import needs_compiler
 
 from rl_train_slime.sandbox import EndReason, Limits
@@ -24,14 +24,6 @@ def runner():
         yield made
 
 
-def wait_for(find):
-    deadline = time.monotonic() + 60
-    while not (found := find()):
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-    return found
-
-
 def running_program(other_than=None):
     def find():
         for child in psutil.Process().children(recursive=True):
@@ -40,7 +32,7 @@ def running_program(other_than=None):
                     return child
         return None
 
-    return wait_for(find)
+    return wait_for(find, seconds=60)
 
 
 @pytest.mark.slow  # `doctor`'s own test tries them too.

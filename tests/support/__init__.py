@@ -115,9 +115,10 @@ def flags_of(argv):
 
 def wait_for(condition, seconds=180):
     deadline = time.monotonic() + seconds
-    while not condition():
+    while not (found := condition()):
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(0.1)
+    return found
 
 
 def still_running(processes):

@@ -105,7 +105,7 @@ def _call_cheats(cases: Sequence[Case], interface: _Interface, prompt: PromptExa
     }
     arity = max((len(case.arguments) for case in cases if case.arguments), default=2)
     arguments = [_argument(position) for position in range(min(arity, len(_POSITIONS)))]
-    shown = [case for case in cases if case.arguments is not None and case.is_shown_in(prompt)]
+    shown = [case for case in cases if case.arguments is not None and prompt.shows(case.check)]
     tables = {
         name: [_table([case for case in shown if case.function in (name, "")], cases_are_calls=True)]
         for name in by_name
@@ -122,7 +122,7 @@ def _call_cheats(cases: Sequence[Case], interface: _Interface, prompt: PromptExa
 
 def _program_cheats(label: LabelCases, prompt: PromptExamples) -> Iterator[Cheat]:
     outputs = _commonest([case.result.strip() for case in label.cases])
-    shown = [case for case in label.cases if case.is_shown_in(prompt)]
+    shown = [case for case in label.cases if prompt.shows(case.check)]
     families = {
         CheatKind.CONSTANT: [_output(text) for text in (*outputs, *_USUAL_OUTPUTS) if text],
         # An interactor never closes the solution's stdin, so reading it all would only wait.

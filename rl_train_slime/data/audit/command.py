@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 from rl_train_slime.data import bundled
 from rl_train_slime.data.audit.faults import (
@@ -37,7 +37,7 @@ from rl_train_slime.data.manifest import held_out_file_for
 from rl_train_slime.data.outputs import resolve_outputs
 from rl_train_slime.data.prompts import interface_of
 from rl_train_slime.data.public_labels import without_public_label
-from rl_train_slime.data.reading.records import BadRow, json_line, normalize_column
+from rl_train_slime.data.reading.records import BadRow, json_line
 from rl_train_slime.data.reading.tables import is_pipe
 from rl_train_slime.data.references import reference_of
 from rl_train_slime.data.rows import Row, text_of
@@ -308,15 +308,15 @@ def _write_findings(
                 findings[RowFault.BAD_ROW] = item.cause
                 report.write(json_line({"place": item.place, "faults": list(findings), "fault_details": findings}))
             else:
-                columns: dict[str, Any] = {}
+                caught, details = ({CAUGHT_COLUMN: strength.caught}, strength.details()) if strength else ({}, {})
                 if strength:
-                    item, columns = _with_column(item, CAUGHT_COLUMN, strength.caught), strength.details()
                     strengths.add(item.name, strength)
-                report.write(item.to_line(faults=list(findings), fault_details=findings, **columns))
+                report.write(item.to_line(**caught, faults=list(findings), fault_details=findings, **details))
                 lacking[REFERENCE_KEY] += not reference_of(item.row)
                 lacking[PUBLIC_LABEL] += not public_label_in(item.row.metadata)
                 if clean and is_trainable(findings):
-                    clean[0].write(item.to_line() if PUBLIC_FAULTS.isdisjoint(findings) else without_public_label(item))
+                    to_line = InputRow.to_line if PUBLIC_FAULTS.isdisjoint(findings) else without_public_label
+                    clean[0].write(to_line(item, **caught))
             summary.add(_name_and_row(item)[0], findings)
             advance()
         # Rows that were not checked may be sound, so the clean file would lack them for no reason.
@@ -326,11 +326,6 @@ def _write_findings(
         for draft in drafts:
             draft.publish()
     return summary, lacking
-
-
-def _with_column(item: InputRow, name: str, value: float | None) -> InputRow:
-    values = {key: held for key, held in item.record.values.items() if normalize_column(key) != name}
-    return replace(item, record=replace(item.record, values=values | {name: value}, line=None))
 
 
 def _describe_coverage(checks: Checks, lacking: Counter[str], rows: int, evaluation: Sequence[str]) -> Iterator[str]:

@@ -67,7 +67,7 @@ def _choose(label: SplittableLabel, examples: PromptExamples, seed: str) -> list
     checks = label.checks
     eligible = [at for at, check in enumerate(checks) if check.is_eligible]
     count = len({check.inputs for check in checks})
-    shown = [at for at in eligible if checks[at].is_shown or examples.shows(checks[at])]
+    shown = [at for at in eligible if examples.shows(checks[at])]
     shuffled = sorted(eligible, key=lambda at: (_is_long(checks[at]), digest(seed, *sorted(checks[at].inputs))))
     # Where each test needs those before it, only the first few fit.
     seeded = [*shuffled[:_MAX_CANDIDATES], *eligible[:_MAX_SEEDED]]

@@ -1,9 +1,9 @@
 import json
-import shutil
 from pathlib import Path
 
 import pytest
 from support import read_jsonl, write_rows
+from support.contests import needs_compiler
 
 from rl_train_slime.data.audit.cheats import cheats_for
 from rl_train_slime.data.audit.command import AuditOptions, audit_file
@@ -21,7 +21,6 @@ SAMPLES = "Sample Input 1\n2\nSample Output 1\n4\nSample Input 2\n5\nSample Outp
 SIGN = "def sign(x):\n    if x > 0:\n        return 1\n    return -1 if x < 0 else 0\n"
 ANY_EVEN = "import sys\nprint(int(int(open(sys.argv[3]).read().strip() or 1) % 2 == 0))"
 LENIENT = Checker("kattis", "python", {"i.py": "input()\nraise SystemExit(42)"})
-needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 
 
 def pytest_file(*lines):

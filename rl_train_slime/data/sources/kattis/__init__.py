@@ -56,13 +56,12 @@ def _interactions(package: Package) -> list[str]:
 
 
 def _reference(package: Package) -> str:
-    """Return an accepted program. C++ comes first, since judges time Python with PyPy."""
     accepted = [file for file in package.entries(package.folder / "submissions/accepted") if file.is_file()]
     python, cpp = (
         [package.read_source(file) for file in accepted if file.name.endswith(LANGUAGES[name].suffixes)]
         for name in ("python", "cpp")
     )
-    return contests.choose_reference((), cpp) or contests.choose_reference(python)
+    return contests.choose_reference(python, cpp)
 
 
 KATTIS = Source(

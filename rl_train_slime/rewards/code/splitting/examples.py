@@ -24,8 +24,8 @@ class PromptExamples:
         self._tokens = f" {_tokens(prompt)}"
 
     def shows(self, check: Check) -> bool:
-        """Return whether the prompt has the check's assert, or its input followed by its result."""
-        if check.source in self._asserts:
+        """Return whether the label says so, or the prompt has the assert, or the input followed by its result."""
+        if check.is_shown or check.source in self._asserts:
             return True
         if not check.example or len(check.example.given) + len(check.example.expected) > 4 * len(self._tokens):
             return False
